@@ -1,0 +1,1 @@
+"""Dtypes, rounding, argument checks and tree helpers that every layer shares."""

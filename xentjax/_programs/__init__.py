@@ -1,0 +1,1 @@
+"""Tools that read or rewrite a traced program."""

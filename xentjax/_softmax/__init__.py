@@ -1,0 +1,1 @@
+"""Per-example softmax statistics, with one schedule per platform and shape."""

@@ -1,0 +1,1 @@
+"""Policy, loss scale, guard, clipping, Adam and compensated rounding."""
