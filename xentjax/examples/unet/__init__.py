@@ -1,0 +1,1 @@
+"""A UNet that segments images in half precision: the program behind `xentjax unet`."""
