@@ -1,1 +1,29 @@
-"""Policy, loss scale, guard, clipping, Adam and compensated rounding."""
+"""Policy, loss scale, guard, clipping, Adam, compensated rounding and monitoring."""
+
+from xentjax._training.adam import adam, adamw, scale_by_adam
+from xentjax._training.adam_settings import default_epsilon
+from xentjax._training.clipping import clip_by_global_norm
+from xentjax._training.compensation import compensate_rounding
+from xentjax._training.finite import all_finite
+from xentjax._training.guard import keep_if_applied, raise_if_stalled, skip_counts, skip_nonfinite
+from xentjax._training.loss_scale import LossScale, scaled_value_and_grad
+from xentjax._training.nonfinite import find_nonfinite
+from xentjax._training.policy import Policy
+
+__all__ = [
+    "LossScale",
+    "Policy",
+    "adam",
+    "adamw",
+    "all_finite",
+    "clip_by_global_norm",
+    "compensate_rounding",
+    "default_epsilon",
+    "find_nonfinite",
+    "keep_if_applied",
+    "raise_if_stalled",
+    "scale_by_adam",
+    "scaled_value_and_grad",
+    "skip_counts",
+    "skip_nonfinite",
+]

@@ -1,0 +1,71 @@
+"""Helpers for users' pytrees, whose leaves need not be floating-point arrays."""
+
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import DTypeLike
+
+PyTree: TypeAlias = Any
+
+
+def has_dtype(leaf: object, kind: Any) -> bool:
+    """Whether `leaf` is an array or a Python number, with a dtype under the abstract `kind`."""
+    if isinstance(leaf, bool | int | float | complex):
+        return bool(jnp.issubdtype(type(leaf), kind))
+    is_array = isinstance(leaf, Array | np.ndarray | np.generic | jax.ShapeDtypeStruct)
+    return is_array and bool(jnp.issubdtype(leaf.dtype, kind))  # type: ignore[attr-defined]
+
+
+def is_inexact(leaf: object) -> bool:
+    """Whether `leaf` holds real or complex floating-point numbers, so can have a gradient."""
+    return has_dtype(leaf, jnp.inexact)
+
+
+def inexact_leaves(tree: PyTree) -> list[Array]:
+    """The leaves of `tree` that can hold a NaN, as JAX arrays."""
+    return [jnp.asarray(leaf) for leaf in jax.tree.leaves(tree) if is_inexact(leaf)]
+
+
+def map_inexact(fun: Callable[[Array], Any], tree: PyTree) -> PyTree:
+    """`tree` with `fun` applied to its floating-point leaves, and the others as they were."""
+    return jax.tree.map(lambda leaf: fun(jnp.asarray(leaf)) if is_inexact(leaf) else leaf, tree)
+
+
+def map_unzipped(
+    fun: Callable[..., tuple[Any, ...]], outputs: int, tree: PyTree, *others: PyTree
+) -> tuple[PyTree, ...]:
+    """Map a `fun` that has several `outputs` over trees, and return a tree for each.
+
+    `None` counts as a leaf of `tree`. One of `others` that is `None` has `None` at every leaf.
+    """
+    structure: Any
+    leaves, structure = jax.tree.flatten(tree, is_leaf=lambda leaf: leaf is None)
+    columns = [[None] * len(leaves) if t is None else structure.flatten_up_to(t) for t in others]
+    rows = [fun(*row) for row in zip(leaves, *columns, strict=True)]
+    return tuple(structure.unflatten([row[i] for row in rows]) for i in range(outputs))
+
+
+def zeros_like(leaf: Any, dtype: DTypeLike) -> Array:
+    """Zeros with the shape and the sharding of `leaf`."""
+    if not isinstance(leaf, jax.core.Tracer):
+        return jnp.zeros_like(leaf, dtype)
+    # Under jit, sharding spreads along data dependencies, and a constant would be replicated.
+    return (jnp.isnan(leaf) & jnp.isinf(leaf)).astype(dtype)
+
+
+def inert_zeros(leaf: Any) -> Array | None:
+    """The gradient or update of a leaf that is not trained: zeros, if it holds numbers at all."""
+    is_number = has_dtype(leaf, jnp.number) or has_dtype(leaf, jnp.bool_)
+    return jnp.zeros_like(leaf) if is_number else None
+
+
+def path_name(path: tuple[Any, ...]) -> str:
+    """A leaf's key path as people write it: `encoder/0/kernel`."""
+    # Flax NNX keeps each array in a box, whose attribute would end every name.
+    if len(path) > 1 and path[-1] == jax.tree_util.GetAttrKey("value"):
+        path = path[:-1]
+    return jax.tree_util.keystr(path, simple=True, separator="/")

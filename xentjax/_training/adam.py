@@ -1,0 +1,233 @@
+"""Adam and AdamW, as optax transformations that follow the float64 run in any dtype."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+from jax.typing import ArrayLike, DTypeLike
+
+from xentjax._core.rounding import dither, store_as
+from xentjax._core.trees import PyTree, inert_zeros, map_unzipped
+from xentjax._training import moments
+from xentjax._training.adam_settings import Settings
+from xentjax._training.compensation import compensate, init_residuals
+
+ScalarOrSchedule: TypeAlias = ArrayLike | Callable[[Array], ArrayLike]
+
+
+class AdamState(NamedTuple):
+    """Steps taken, and three trees shaped like the parameters, with `None` where unused."""
+
+    count: Array  # type: ignore[assignment]  # hides tuple.count, but is the name optax looks for
+    mu: PyTree
+    sqrt_nu: PyTree
+    residual: PyTree
+
+
+def adam(
+    learning_rate: ScalarOrSchedule,
+    b1: ArrayLike = 0.9,
+    b2: ArrayLike = 0.999,
+    eps: ArrayLike | None = None,
+    eps_root: ArrayLike = 0.0,
+    mu_dtype: DTypeLike | None = None,
+    *,
+    nu_dtype: DTypeLike | None = None,
+    nesterov: bool = False,
+    compensate: bool = True,
+) -> optax.GradientTransformationExtraArgs:
+    """Adam, for parameters and gradients of any floating-point dtype.
+
+    At step `t`, from 1, for each entry of the gradient `g`:
+
+        m = b1 × m + (1 − b1) × g
+        v = b2 × v + (1 − b2) × g²
+        update = −learning_rate × m̂ / (sqrt(v̂ + eps_root) + eps)
+
+    where `m̂ = m / (1 − b1^t)` and `v̂ = v / (1 − b2^t)`. The arithmetic is in at least float32,
+    and the state holds `sqrt(v)`, so no finite gradient overflows it.
+
+    Args:
+        learning_rate: A number, or a schedule, which is called with the steps taken so far.
+        b1: The decay of the first moment, in [0, 1).
+        b2: The decay of the second moment, in [0, 1).
+        eps: Added outside the root. `None` is the `default_epsilon` of the moments' dtypes.
+        eps_root: Added inside the root. The update is differentiable without it.
+        mu_dtype: The dtype that stores `m`; by default float32, or float64 for float64
+            parameters. float16 and bfloat16 are rounded to stochastically.
+        nu_dtype: The same for `sqrt(v)`. If both moments are half, so is the rounding residual.
+        nesterov: Whether to use Nesterov's momentum (NAdam), as optax does.
+        compensate: Whether to `compensate_rounding` for half-precision parameters. Turn it off
+            if another transformation changes the updates afterwards, and end that chain with
+            `compensate_rounding()`.
+
+    Returns:
+        An optax transformation. Its `update` needs `params` only to compensate. Compensated
+        updates have the promoted dtype of gradient and parameter, others at least float32.
+
+    Examples:
+        >>> import jax.numpy as jnp, xentjax
+        >>> params = jnp.zeros(4, jnp.float16)
+        >>> grads = jnp.array([0, 1e-3, 1, 300], jnp.float16)
+        >>> tx = xentjax.adam(1e-3)
+        >>> updates, state = tx.update(grads, tx.init(params), params)
+        >>> print(updates)
+        [ 0.    -0.001 -0.001 -0.001]
+    """
+    settings = Settings.checked(b1, b2, eps, eps_root, mu_dtype, nu_dtype, nesterov)
+    return _transformation(settings, learning_rate, compensated=compensate)
+
+
+def adamw(
+    learning_rate: ScalarOrSchedule,
+    b1: ArrayLike = 0.9,
+    b2: ArrayLike = 0.999,
+    eps: ArrayLike | None = None,
+    eps_root: ArrayLike = 0.0,
+    mu_dtype: DTypeLike | None = None,
+    weight_decay: ScalarOrSchedule = 1e-4,
+    mask: PyTree | Callable[[PyTree], PyTree] = None,
+    *,
+    nu_dtype: DTypeLike | None = None,
+    nesterov: bool = False,
+    compensate: bool = True,
+) -> optax.GradientTransformationExtraArgs:
+    """Adam with decoupled weight decay.
+
+        update = −learning_rate × (m̂ / (sqrt(v̂ + eps_root) + eps) + weight_decay × p)
+
+    The decay is usually far below a half-precision weight's last digit. Compensation keeps it.
+
+    Args:
+        learning_rate: As in `adam`, like all the arguments not listed here.
+        weight_decay: A number or a schedule.
+        mask: Which parameters decay: a tree of booleans shaped like the parameters or like a
+            prefix of them, or a function that makes one from the parameters. By default, all.
+
+    Returns:
+        An optax transformation, whose `update` needs `params`.
+
+    Examples:
+        >>> import jax.numpy as jnp, xentjax
+        >>> params = {"bias": jnp.ones(1), "kernel": jnp.ones(1)}
+        >>> grads = {"bias": jnp.zeros(1), "kernel": jnp.zeros(1)}
+        >>> tx = xentjax.adamw(0.5, weight_decay=0.1, mask={"bias": False, "kernel": True})
+        >>> updates, state = tx.update(grads, tx.init(params), params)
+        >>> print(params["bias"] + updates["bias"], params["kernel"] + updates["kernel"])
+        [1.] [0.95]
+    """
+    settings = Settings.checked(b1, b2, eps, eps_root, mu_dtype, nu_dtype, nesterov)
+    return _transformation(settings, learning_rate, weight_decay, mask, compensated=compensate)
+
+
+def scale_by_adam(
+    b1: ArrayLike = 0.9,
+    b2: ArrayLike = 0.999,
+    eps: ArrayLike | None = None,
+    eps_root: ArrayLike = 0.0,
+    mu_dtype: DTypeLike | None = None,
+    *,
+    nu_dtype: DTypeLike | None = None,
+    nesterov: bool = False,
+) -> optax.GradientTransformationExtraArgs:
+    """Adam's direction, `m̂ / (sqrt(v̂ + eps_root) + eps)`, for building your own chain.
+
+    The arguments are those of `adam`. There is no learning rate, sign or compensation.
+
+    Returns:
+        An optax transformation. Its updates are at least float32, and it needs no `params`.
+
+    Examples:
+        >>> import jax.numpy as jnp, optax, xentjax
+        >>> tx = optax.chain(
+        ...     xentjax.scale_by_adam(), optax.scale(-0.25), xentjax.compensate_rounding()
+        ... )
+        >>> params = jnp.ones(2, jnp.bfloat16)
+        >>> updates, state = tx.update(jnp.array([1e30, -1.0]), tx.init(params), params)
+        >>> print(updates)
+        [-0.25  0.25]
+    """
+    settings = Settings.checked(b1, b2, eps, eps_root, mu_dtype, nu_dtype, nesterov)
+    return _transformation(settings, learning_rate=-1.0, compensated=False)
+
+
+def _transformation(
+    settings: Settings,
+    learning_rate: ScalarOrSchedule,
+    weight_decay: ScalarOrSchedule | None = None,
+    mask: Any = None,
+    *,
+    compensated: bool,
+) -> optax.GradientTransformationExtraArgs:
+    # Not an optax.chain: compensation must know the gradient's dtype, and decay the residual.
+
+    def init(params: PyTree) -> AdamState:
+        return AdamState(
+            count=jnp.zeros((), jnp.int32),
+            mu=jax.tree.map(settings.init_mu, params),
+            sqrt_nu=jax.tree.map(settings.init_sqrt_nu, params),
+            residual=init_residuals(params, settings.residual_dtype) if compensated else None,
+        )
+
+    def update(
+        grads: PyTree, state: AdamState, params: PyTree = None, **extra_args: Any
+    ) -> tuple[PyTree, AdamState]:
+        count = optax.safe_increment(state.count)
+        shared = settings.coefficients(count)
+        rate = _value_at(learning_rate, state.count)
+        decays = _decay_rates(_value_at(weight_decay, state.count), mask, params)
+
+        def update_leaf(
+            grad: Any, mu: Any, sqrt_nu: Any, residual: Any, param: Any, decay: Any
+        ) -> tuple[Any, ...]:
+            if grad is None or mu is None:
+                nothing = None if grad is None else inert_zeros(grad if param is None else param)
+                return nothing, mu, sqrt_nu, residual
+            direction, mu, sqrt_nu = moments.advance(grad, mu, sqrt_nu, count, shared)
+            step = _step(direction, rate, decay, param, residual)
+            if residual is not None:
+                step, rest = compensate(step, residual, param, jnp.result_type(grad))
+                residual = store_as(rest, residual.dtype, dither(count, stream=2))
+            return step, mu, sqrt_nu, residual
+
+        trees = (state.mu, state.sqrt_nu, state.residual, params, decays)
+        updates, *new_trees = map_unzipped(update_leaf, 4, grads, *trees)
+        return updates, AdamState(count, *new_trees)
+
+    return optax.GradientTransformationExtraArgs(init, update)
+
+
+def _step(direction: Array, rate: Any, decay: Any, param: Any, residual: Array | None) -> Array:
+    """`−rate × (direction + decay × weight)`, where the weight includes its residual."""
+    dtype = direction.dtype
+    if decay is not None:
+        weight = jnp.asarray(param, dtype)
+        if residual is not None:
+            weight += residual.astype(dtype)
+        direction += jnp.asarray(decay, dtype) * weight
+    return -jnp.asarray(rate, dtype) * direction
+
+
+def _value_at(setting: Any, count: Array) -> Any:
+    return setting(count) if callable(setting) else setting
+
+
+def _decay_rates(weight_decay: Any, mask: Any, params: PyTree) -> PyTree:
+    """The weight decay of each parameter, with `None` for no decay."""
+    if weight_decay is None:
+        return None
+    if params is None:
+        raise ValueError(
+            "Weight decay needs the parameters: call tx.update(grads, opt_state, params)."
+        )
+    # A tree of booleans can be callable too, if it has the model's own class.
+    if callable(mask) and all(map(callable, jax.tree.leaves(mask))):
+        mask = mask(params)
+
+    def fill(decays: Any, subtree: PyTree) -> PyTree:
+        return jax.tree.map(lambda _: weight_decay if decays else None, subtree)
+
+    return jax.tree.map(fill, True if mask is None else mask, params)

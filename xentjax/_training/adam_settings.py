@@ -1,0 +1,139 @@
+"""Adam's hyperparameters: their checks, their defaults, and the state they call for."""
+
+import dataclasses
+import numbers
+from typing import Any, Self
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike, DTypeLike
+
+from xentjax._core.dtypes import is_half
+from xentjax._core.trees import is_inexact, zeros_like
+from xentjax._training import moments
+from xentjax._training.numerics import wide_dtype
+
+_MOMENT_DTYPES = (jnp.float16, jnp.bfloat16, jnp.float32, jnp.float64)
+
+
+def default_epsilon(nu_dtype: DTypeLike, b2: ArrayLike = 0.999) -> float | Array:
+    """The epsilon that Adam uses when its second moment is stored in `nu_dtype`.
+
+        max(1e-8, smallest_subnormal(nu_dtype) / sqrt(1 − b2))
+
+    A gradient below the second term adds nothing to the stored `sqrt(v)`. Epsilon stands in for
+    what was lost, so that such a gradient cannot cause an oversized step.
+
+    Args:
+        nu_dtype: The dtype that stores `sqrt(v)`.
+        b2: The decay of the second moment.
+
+    Returns:
+        A Python float, or a scalar array if `b2` is one.
+
+    Examples:
+        >>> import jax.numpy as jnp, xentjax
+        >>> print(f"{xentjax.default_epsilon(jnp.float16):.1e}")
+        1.9e-06
+        >>> xentjax.default_epsilon(jnp.bfloat16)
+        1e-08
+    """
+    _check_range("b2", b2, below=1)
+    smallest = float(jnp.finfo(_moment_dtype("nu_dtype", nu_dtype)).smallest_subnormal)
+    if isinstance(b2, Array):
+        return jnp.maximum(1e-8, smallest / jnp.sqrt(1 - jnp.asarray(b2, float)))
+    return max(1e-8, smallest / (1 - float(b2)) ** 0.5)  # type: ignore[arg-type]
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    """What `adam`, `adamw` and `scale_by_adam` have in common. Numbers may be traced."""
+
+    b1: ArrayLike
+    b2: ArrayLike
+    eps: ArrayLike
+    eps_root: ArrayLike | None
+    mu_dtype: np.dtype | None
+    nu_dtype: np.dtype | None
+    nesterov: bool
+
+    @classmethod
+    def checked(
+        cls,
+        b1: ArrayLike,
+        b2: ArrayLike,
+        eps: ArrayLike | None,
+        eps_root: ArrayLike,
+        mu_dtype: DTypeLike | None,
+        nu_dtype: DTypeLike | None,
+        nesterov: bool,
+    ) -> Self:
+        """The settings for a user's arguments, or an error that names the wrong one."""
+        _check_not_half(b1=b1, b2=b2, eps=eps)
+        _check_range("b1", b1, below=1)
+        _check_range("b2", b2, below=1)
+        _check_range("eps", eps)
+        _check_range("eps_root", eps_root)
+        mu = None if mu_dtype is None else _moment_dtype("mu_dtype", mu_dtype)
+        nu = None if nu_dtype is None else _moment_dtype("nu_dtype", nu_dtype)
+        if eps is None:
+            # A float16 first moment is too coarse for the usual epsilon, as a second moment is.
+            eps = default_epsilon(jnp.float16 if jnp.float16 in (mu, nu) else jnp.float32, b2)
+        has_eps_root = not (isinstance(eps_root, numbers.Real) and eps_root == 0)
+        return cls(b1, b2, eps, eps_root if has_eps_root else None, mu, nu, bool(nesterov))
+
+    @property
+    def residual_dtype(self) -> DTypeLike:
+        """Half if both moments are. In float16 a typical weight's residual would be subnormal."""
+        saves_memory = all(d is not None and is_half(d) for d in (self.mu_dtype, self.nu_dtype))
+        return jnp.bfloat16 if saves_memory else jnp.float32
+
+    def init_mu(self, param: Any) -> Array | None:
+        """The first moment of `param`, or `None` if it cannot be trained."""
+        if not is_inexact(param):
+            return None
+        default = wide_dtype(jnp.result_type(param))
+        if default.kind == "c" and (self.mu_dtype, self.nu_dtype) != (None, None):
+            raise ValueError("Complex parameters need the default mu_dtype and nu_dtype.")
+        return zeros_like(param, default if self.mu_dtype is None else self.mu_dtype)
+
+    def init_sqrt_nu(self, param: Any) -> Array | None:
+        """The root of the second moment of `param`, or `None` if it cannot be trained."""
+        if not is_inexact(param):
+            return None
+        default = jnp.finfo(wide_dtype(jnp.result_type(param))).dtype  # real, if that is complex
+        return zeros_like(param, default if self.nu_dtype is None else self.nu_dtype)
+
+    def coefficients(self, count: Array) -> moments.Coefficients:
+        """The scalars of step `count`."""
+        return moments.coefficients(
+            count, self.b1, self.b2, self.eps, self.eps_root, nesterov=self.nesterov
+        )
+
+
+def _moment_dtype(name: str, dtype: DTypeLike) -> np.dtype:
+    # optax.inject_hyperparams takes jnp.float16 for a schedule, and passes on the array it makes.
+    # result_type reads the dtype from that too.
+    result = jnp.result_type(dtype)
+    if result not in _MOMENT_DTYPES:
+        raise ValueError(f"{name} must be float16, bfloat16, float32 or float64, not {result}.")
+    return result
+
+
+def _check_range(name: str, value: Any, below: float = np.inf) -> None:
+    if not isinstance(value, numbers.Real):
+        return
+    # 1 − 1e-9 is 1 in float32, where the bias correction would then be zero.
+    if not 0 <= np.float32(value) < below:
+        raise ValueError(f"{name} must be at least 0 and, in float32, below {below}: got {value}.")
+
+
+def _check_not_half(**settings: Any) -> None:
+    for name, value in settings.items():
+        if hasattr(value, "dtype") and is_half(value.dtype):
+            raise ValueError(
+                f"{name} is a {value.dtype} value, which is too coarse for Adam: 0.999 is 1 in "
+                "bfloat16, and 1e-8 is 0 in float16. Pass a Python float or a float32 value. With "
+                "optax.inject_hyperparams, pass hyperparam_dtype=jnp.float32."
+            )

@@ -1,0 +1,210 @@
+"""The guard that drops a bad step, and the functions that read its counts."""
+
+import functools
+from collections.abc import Iterator
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+
+from xentjax._core.dtypes import accumulation_dtype, is_floating
+from xentjax._core.rounding import is_finite_as
+from xentjax._core.trees import PyTree, inexact_leaves, is_inexact, map_inexact
+from xentjax._training.finite import AxisName, all_true
+
+Tree = TypeVar("Tree")
+
+
+class SkipState(NamedTuple):
+    """Steps skipped in a row and in all, and the state of the guarded optimizer."""
+
+    consecutive_skips: Array
+    total_skips: Array
+    inner_state: PyTree
+
+
+def skip_nonfinite(
+    inner: optax.GradientTransformation | optax.MultiSteps, *, axis_name: AxisName = None
+) -> optax.GradientTransformationExtraArgs:
+    """Wrap an optimizer so that a step with a NaN or an infinity in it changes nothing.
+
+    A step is applied only if all of these are finite: the gradients, the loss (if `update` is
+    given it as `value=`), the updates, the parameters they would produce (if it is given
+    `params`), and the new inner state. Otherwise the updates are zero, the inner state stays as
+    it was, and the skip is counted, however many came before. An infinity that was already in
+    the parameters or the state, and that the step leaves alone, is taken to be deliberate.
+
+    Args:
+        inner: Any optax transformation. Put the guard outermost, also around `MultiSteps`.
+        axis_name: Inside `jax.shard_map`, the mesh axes over which the values differ. If one
+            device along them finds a fault, all skip.
+
+    Returns:
+        An optax transformation. Extra arguments of `update`, `value` included, go on to `inner`.
+
+    Examples:
+        >>> import jax.numpy as jnp, xentjax
+        >>> tx = xentjax.skip_nonfinite(xentjax.adam(0.1))
+        >>> params = jnp.ones(2)
+        >>> updates, state = tx.update(jnp.array([1.0, jnp.nan]), tx.init(params), params)
+        >>> print(params + updates, *xentjax.skip_counts(state))
+        [1. 1.] 1 1
+    """
+    if isinstance(inner, optax.MultiSteps):  # it takes extra arguments, but its type does not say
+        inner = optax.GradientTransformationExtraArgs(inner.init, inner.update)
+    guarded = optax.with_extra_args_support(inner)
+
+    def init(params: PyTree) -> SkipState:
+        return SkipState(jnp.zeros((), jnp.int32), jnp.zeros((), jnp.int32), guarded.init(params))
+
+    def update(
+        grads: PyTree, state: SkipState, params: PyTree = None, **extra_args: Any
+    ) -> tuple[PyTree, SkipState]:
+        updates, proposed = guarded.update(grads, state.inner_state, params, **extra_args)
+        checks = [
+            *map(jnp.isfinite, inexact_leaves((grads, extra_args.get("value"), updates))),
+            *_check_params(params, updates),
+            *_check_state(proposed, state.inner_state),
+        ]
+        applied = all_true(checks, axis_name)
+        # Adding −0.0 changes no bit of any number, whereas +0.0 would turn −0.0 into +0.0.
+        updates = map_inexact(lambda update: jnp.where(applied, update, -0.0), updates)
+        return updates, SkipState(
+            jnp.where(applied, 0, optax.safe_increment(state.consecutive_skips)),
+            jnp.where(applied, state.total_skips, optax.safe_increment(state.total_skips)),
+            _select(applied, proposed, state.inner_state),
+        )
+
+    return optax.GradientTransformationExtraArgs(init, update)
+
+
+def skip_counts(opt_state: PyTree) -> tuple[Array, Array]:
+    """How many steps `skip_nonfinite` has skipped: in a row up to now, and in all.
+
+    Args:
+        opt_state: The guard's state, or any tree that holds it, such as the state of a chain, a
+            Flax `TrainState` or an `nnx.Optimizer`. Of several guards, the largest counts.
+
+    Returns:
+        `(consecutive, total)`, two int32 scalars. This works under `jax.jit`.
+
+    Examples:
+        >>> import jax.numpy as jnp, optax, xentjax
+        >>> tx = xentjax.skip_nonfinite(optax.sgd(0.1))
+        >>> state = tx.init(1.0)
+        >>> for grad in [jnp.nan, 1.0, jnp.inf]:
+        ...     updates, state = tx.update(grad, state)
+        >>> print(*xentjax.skip_counts(state))
+        1 2
+    """
+    nodes = jax.tree.leaves(opt_state, is_leaf=lambda node: isinstance(node, SkipState))
+    guards = [node for node in nodes if isinstance(node, SkipState)]
+    if not guards:
+        raise ValueError(
+            "This optimizer state has no skip counts. Wrap the optimizer in "
+            "xentjax.skip_nonfinite, and pass the state that its init or update returns."
+        )
+
+    def largest(counts: PyTree) -> Array:
+        return functools.reduce(jnp.maximum, map(jnp.asarray, jax.tree.leaves(counts)))
+
+    return largest([g.consecutive_skips for g in guards]), largest([g.total_skips for g in guards])
+
+
+def keep_if_applied(opt_state: PyTree, new: Tree, old: Tree) -> Tree:
+    """`new` if the guard applied the last step, and `old` if it skipped it.
+
+    Use this for what the forward pass changes, such as BatchNorm's running statistics, which a
+    bad batch ruins whether or not the optimizer steps.
+
+    Args:
+        opt_state: The optimizer's state after the step, as for `skip_counts`.
+        new: A tree as the step left it.
+        old: The same tree before the step. The result has its dtypes.
+
+    Examples:
+        >>> import jax.numpy as jnp, optax, xentjax
+        >>> tx = xentjax.skip_nonfinite(optax.sgd(0.1))
+        >>> updates, state = tx.update(jnp.nan, tx.init(1.0))
+        >>> print(xentjax.keep_if_applied(state, new=jnp.nan, old=0.5))
+        0.5
+    """
+    consecutive, _ = skip_counts(opt_state)
+    return _select(consecutive == 0, new, old)
+
+
+def raise_if_stalled(opt_state: PyTree, *, limit: int = 50) -> None:
+    """Stop a run whose last `limit` steps were all skipped.
+
+    Call it outside `jax.jit`. It waits for the device, so every few steps is often enough.
+
+    Args:
+        opt_state: The optimizer's state, as for `skip_counts`.
+        limit: How many skips in a row mean that the run is stuck. A dynamic loss scale may need
+            24 to come down from its default ceiling to its default floor.
+
+    Raises:
+        RuntimeError: If at least `limit` steps in a row were skipped.
+
+    Examples:
+        >>> import jax.numpy as jnp, optax, xentjax
+        >>> tx = xentjax.skip_nonfinite(optax.sgd(0.1))
+        >>> updates, state = tx.update(jnp.nan, tx.init(1.0))
+        >>> xentjax.raise_if_stalled(state, limit=1)
+        Traceback (most recent call last):
+        RuntimeError: Training has stalled: ...
+    """
+    if limit < 1:
+        raise ValueError(f"limit must be at least 1, not {limit}.")
+    counts = skip_counts(opt_state)
+    if any(isinstance(count, jax.core.Tracer) for count in counts):
+        raise TypeError(
+            "raise_if_stalled runs on the host: call it in the training loop, outside jax.jit. "
+            "Inside, xentjax.skip_counts gives the counts as arrays."
+        )
+    consecutive, total = (int(count.max()) for count in jax.device_get(counts))
+    if consecutive >= limit:
+        raise RuntimeError(
+            f"Training has stalled: NaN or infinite values made the optimizer skip {consecutive} "
+            f"steps in a row ({total} in all). None of them was applied. To find where the values "
+            "are born, call xentjax.diagnose on the training step with its present arguments."
+        )
+
+
+def _check_params(params: PyTree, updates: PyTree) -> list[Array]:
+    """Which entries stay sound when `optax.apply_updates` adds `updates` to `params`."""
+
+    def check(update: Any, param: Any) -> Array | None:
+        if not (is_inexact(param) and is_inexact(update)):
+            return None
+        param, update = jnp.asarray(param), jnp.asarray(update)
+        if not is_floating(param.dtype):
+            return _is_sound(param + update, param)
+        dtype = accumulation_dtype(param.dtype, update.dtype)
+        return _is_sound(param.astype(dtype) + update.astype(dtype), param)
+
+    return [] if params is None else jax.tree.leaves(jax.tree.map(check, updates, params))
+
+
+def _check_state(new: PyTree, old: PyTree) -> Iterator[Array]:
+    for new_leaf, old_leaf in zip(jax.tree.leaves(new), jax.tree.leaves(old), strict=True):
+        if is_inexact(old_leaf):
+            yield _is_sound(jnp.asarray(new_leaf), jnp.asarray(old_leaf))
+
+
+def _is_sound(new: Array, old: Array) -> Array:
+    """Which entries of `new` are finite in the dtype of `old`, or the infinity they were."""
+    return is_finite_as(new, old.dtype) | (new == old.astype(new.dtype))
+
+
+def _select(take_new: Array, new: Tree, old: Tree) -> Tree:
+    def select_leaf(new_leaf: Any, old_leaf: Any) -> Any:
+        if new_leaf is old_leaf:
+            return old_leaf
+        if is_inexact(old_leaf):
+            new_leaf = jnp.asarray(new_leaf, jnp.result_type(old_leaf))
+        return jnp.where(take_new, new_leaf, old_leaf)
+
+    return jax.tree.map(select_leaf, new, old)

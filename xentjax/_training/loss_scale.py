@@ -1,0 +1,186 @@
+"""Loss scaling, which keeps float16 gradients from underflowing."""
+
+import math
+import numbers
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from xentjax._core.trees import PyTree, inert_zeros, is_inexact, map_inexact
+from xentjax._training.finite import AxisName, all_finite
+from xentjax._training.numerics import widen
+
+_NEVER = 2**31 - 1
+
+
+class LossScale(NamedTuple):
+    """A power of two that multiplies the loss, and is divided out of the gradients.
+
+    Make one with `LossScale.dynamic`, `LossScale.static` or `Policy.loss_scale`. It is a named
+    tuple of scalar arrays, so every field passes through `jax.jit` and into a checkpoint.
+
+    Attributes:
+        value: The present scale, in float32.
+        finite_steps: Finite steps since the last overflow or the last try at growing.
+        growth_interval: How many finite steps in a row double the scale.
+        min_scale: The floor.
+        max_scale: The ceiling.
+
+    Examples:
+        >>> import xentjax
+        >>> scale = xentjax.LossScale.dynamic(1024.0, growth_interval=2)
+        >>> print(scale.adjust(False).value, scale.adjust(True).adjust(True).value)
+        512.0 2048.0
+    """
+
+    value: Array
+    finite_steps: Array
+    growth_interval: Array
+    min_scale: Array
+    max_scale: Array
+
+    @classmethod
+    def dynamic(
+        cls,
+        initial: float = 2.0**15,
+        *,
+        growth_interval: int = 2000,
+        min_scale: float = 1.0,
+        max_scale: float = 2.0**24,
+    ) -> "LossScale":
+        """A scale that halves at each overflow and doubles after `growth_interval` finite steps.
+
+        `initial`, `min_scale` and `max_scale` are powers of two, so that scaling rounds nothing.
+        Set `min_scale` below 1 if the true gradients themselves overflow float16.
+        """
+        _check_power_of_two(initial=initial, min_scale=min_scale, max_scale=max_scale)
+        if not min_scale <= initial <= max_scale:
+            raise ValueError(
+                f"A loss scale needs min_scale <= initial <= max_scale, but they are "
+                f"{min_scale}, {initial} and {max_scale}."
+            )
+        if not (isinstance(growth_interval, numbers.Integral) and 1 <= growth_interval <= _NEVER):
+            raise ValueError(
+                f"growth_interval must be a whole number of steps from 1 to {_NEVER}, "
+                f"not {growth_interval!r}."
+            )
+        return cls(
+            value=jnp.array(initial, jnp.float32),
+            finite_steps=jnp.array(0, jnp.int32),
+            growth_interval=jnp.array(growth_interval, jnp.int32),
+            min_scale=jnp.array(min_scale, jnp.float32),
+            max_scale=jnp.array(max_scale, jnp.float32),
+        )
+
+    @classmethod
+    def static(cls, value: float) -> "LossScale":
+        """A scale that stays at `value`, a power of two: its floor is its ceiling."""
+        _check_power_of_two(value=value)
+        return cls.dynamic(value, growth_interval=1, min_scale=value, max_scale=value)
+
+    def scale(self, loss: PyTree) -> PyTree:
+        """`loss × value`, in at least float32."""
+        return _multiply(loss, self.value)
+
+    def unscale(self, grads: PyTree) -> PyTree:
+        """`grads / value`, in at least float32. Leaves that are not floating-point stay."""
+        return _multiply(grads, 1 / self.value)
+
+    def adjust(self, finite: ArrayLike) -> "LossScale":
+        """The scale for the next step, given whether this step's gradients were all `finite`."""
+        if jnp.shape(finite) != () or jnp.result_type(finite) != jnp.bool_:
+            raise ValueError("adjust takes one boolean, such as xentjax.all_finite(grads).")
+        steps = jnp.where(finite, self.finite_steps + 1, 0)
+        grow = steps >= self.growth_interval
+        value = jnp.where(finite, jnp.where(grow, self.value * 2, self.value), self.value / 2)
+        return self._replace(
+            value=jnp.clip(value, self.min_scale, self.max_scale),
+            finite_steps=jnp.where(grow, 0, steps),
+        )
+
+
+def scaled_value_and_grad(
+    fun: Callable[..., Any], *, has_aux: bool = False, axis_name: AxisName = None
+) -> Callable[..., tuple[Any, PyTree, LossScale]]:
+    """Like `jax.value_and_grad`, with the backward pass run under a loss scale.
+
+    The gradients are `grad(scale × fun) / scale`. If they overflow they are returned as they
+    are, with a smaller scale for the next step; `skip_nonfinite` then drops this one.
+
+    Args:
+        fun: `fun(params, *args, **kwargs)` returns a scalar loss, or `(loss, aux)`.
+        has_aux: Whether `fun` returns `(loss, aux)`.
+        axis_name: Inside `jax.shard_map`, the mesh axes over which the gradients differ. An
+            overflow on one device then lowers the scale on all. Nothing is averaged.
+
+    Returns:
+        A function `(scale, params, *args, **kwargs) -> (value, grads, next_scale)`. `value` is
+        what `fun` returned. `grads` has the structure of `params`, in float32 (float64 for
+        float64). An integer leaf's gradient is zero; a PRNG key's or an object's is `None`.
+
+    Examples:
+        A gradient of 1e-8 is zero in float16, unless it is scaled:
+
+        >>> import jax.numpy as jnp, xentjax
+        >>> def loss_fn(w):
+        ...     return 1e-8 * w.astype(jnp.float32)
+        >>> scale = xentjax.LossScale.dynamic()
+        >>> loss, grad, scale = xentjax.scaled_value_and_grad(loss_fn)(scale, jnp.float16(1))
+        >>> print(f"{grad:.2e}", grad.dtype)
+        1.00e-08 float32
+    """
+
+    def value_and_grad(
+        scale: LossScale, params: PyTree, /, *args: Any, **kwargs: Any
+    ) -> tuple[Any, PyTree, LossScale]:
+        if not isinstance(scale, LossScale):
+            raise TypeError(
+                f"The first argument must be a LossScale, not {type(scale).__name__}. Call "
+                "scaled_value_and_grad(fun)(scale, params, *args), with policy.loss_scale()."
+            )
+        leaves, structure = jax.tree.flatten(params)
+
+        def scaled_loss(trained: dict[int, Array]) -> tuple[Array, Any]:
+            merged = [trained.get(i, leaf) for i, leaf in enumerate(leaves)]
+            value = fun(jax.tree.unflatten(structure, merged), *args, **kwargs)
+            return scale.scale(_loss_in(value, has_aux)), value
+
+        trained = {i: leaf for i, leaf in enumerate(leaves) if is_inexact(leaf)}
+        scaled, value = jax.grad(scaled_loss, has_aux=True)(trained)
+        unscaled = scale.unscale(scaled)
+        grads = [unscaled[i] if i in trained else inert_zeros(x) for i, x in enumerate(leaves)]
+        finite = all_finite(unscaled, axis_name=axis_name)
+        return value, jax.tree.unflatten(structure, grads), scale.adjust(finite)
+
+    return value_and_grad
+
+
+def _loss_in(value: Any, has_aux: bool) -> Any:
+    is_pair = isinstance(value, tuple | list) and len(value) == 2
+    if has_aux and not is_pair:
+        raise TypeError("With has_aux=True the function must return a pair, (loss, aux).")
+    if is_pair and not has_aux:
+        raise TypeError("The function returned a pair. If it is (loss, aux), pass has_aux=True.")
+    return value[0] if has_aux else value
+
+
+def _multiply(tree: PyTree, factor: Array) -> PyTree:
+    def multiply_leaf(leaf: Array) -> Array:
+        wide = widen(leaf)
+        return wide * jnp.asarray(factor, wide.dtype)
+
+    return map_inexact(multiply_leaf, tree)
+
+
+def _check_power_of_two(**scales: float) -> None:
+    for name, scale in scales.items():
+        # Outside this range the scale or its reciprocal is not a normal float32.
+        if not (2.0**-126 <= float(scale) <= 2.0**126 and math.frexp(scale)[0] == 0.5):
+            raise ValueError(
+                f"{name} must be a power of two from 2**-126 to 2**126, such as 1024.0, so that "
+                f"scaling is exact. It is {scale}."
+            )

@@ -1,0 +1,91 @@
+"""Adam's arithmetic on one array: the two moments, and the direction they give."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from xentjax._core.dtypes import accumulation_dtype, is_half
+from xentjax._core.rounding import dither, saturate, store_as
+from xentjax._training.numerics import hypot, safe_sqrt
+
+
+class Coefficients(NamedTuple):
+    """The scalars of one step, which all leaves share.
+
+    The bias corrections are folded into `gain` and the epsilons. Dividing the moments by them
+    instead would cost more, and could overflow.
+    """
+
+    mu_decay: Array
+    mu_intake: Array
+    nu_leak: Array  # 1 − sqrt(b2), which keeps the digits that sqrt(b2) itself would lose
+    nu_intake: Array
+    lookahead: Array | None  # the weight of mu in Nesterov's momentum
+    eps: Array
+    sqrt_eps_root: Array | None
+    gain: Array
+
+
+@jax.jit(static_argnames="nesterov")
+def coefficients(
+    count: Array,
+    b1: ArrayLike,
+    b2: ArrayLike,
+    eps: ArrayLike,
+    eps_root: ArrayLike | None,
+    *,
+    nesterov: bool,
+) -> Coefficients:
+    """The scalars of step `count`, from 1, in the widest dtype that JAX has enabled."""
+    b1, b2, eps, step = (jnp.asarray(x, float) for x in (b1, b2, eps, count))
+    mu_share, nu_share = _share_seen(b1, step), jnp.sqrt(_share_seen(b2, step))
+    return Coefficients(
+        mu_decay=b1,
+        mu_intake=1 - b1,
+        nu_leak=(1 - b2) / (1 + safe_sqrt(b2)),
+        nu_intake=jnp.sqrt(1 - b2),
+        lookahead=b1 * mu_share / _share_seen(b1, step + 1) if nesterov else None,
+        eps=eps * nu_share,
+        sqrt_eps_root=(
+            None if eps_root is None else safe_sqrt(jnp.asarray(eps_root, float)) * nu_share
+        ),
+        gain=nu_share / mu_share,
+    )
+
+
+def _share_seen(decay: Array, step: Array) -> Array:
+    """The bias correction `1 − decay**step`, without its cancellation."""
+    log_decay = jnp.log1p(jnp.where(decay == 0, 0, decay - 1))
+    return jnp.where(decay == 0, 1, -jnp.expm1(step * log_decay))
+
+
+@jax.jit
+def advance(
+    grad: Array, mu: Array, sqrt_nu: Array, count: Array, shared: Coefficients
+) -> tuple[Array, Array, Array]:
+    """Adam's direction in at least float32, and the two moments in the dtypes they came in."""
+    real = accumulation_dtype(grad.real.dtype, mu.real.dtype, sqrt_nu.dtype)
+    dtype = jnp.result_type(real, 1j) if jnp.iscomplexobj(mu) else real
+    c = jax.tree.map(lambda scalar: scalar.astype(real), shared)
+
+    grad = grad.astype(dtype)
+    for moment in (mu, sqrt_nu):
+        if is_half(moment.dtype):
+            # Were the moments to saturate instead, one would do so first and skew their ratio.
+            grad = saturate(grad, moment.dtype)
+
+    mean = c.mu_decay * mu.astype(dtype) + c.mu_intake * grad
+    root = sqrt_nu.astype(real)
+    root = hypot(root - c.nu_leak * root, c.nu_intake * jnp.abs(grad))
+
+    numerator = mean if c.lookahead is None else c.lookahead * mean + c.mu_intake * grad
+    denominator = root if c.sqrt_eps_root is None else hypot(root, c.sqrt_eps_root)
+    eps = jnp.maximum(c.eps, jnp.finfo(real).tiny)  # so that eps=0 gives 0 for a zero gradient
+    return (
+        numerator / (denominator + eps) * c.gain,
+        store_as(mean, mu.dtype, dither(count, stream=0)),
+        store_as(root, sqrt_nu.dtype, dither(count, stream=1)),
+    )
