@@ -1,1 +1,6 @@
 """Tools that read or rewrite a traced program."""
+
+from xentjax._programs.diagnose import diagnose
+from xentjax._programs.report import Report
+
+__all__ = ["Report", "diagnose"]

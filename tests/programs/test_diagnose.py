@@ -1,0 +1,134 @@
+"""What `diagnose` accepts, what it leaves alone, and how its report reads."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+from jax.experimental import io_callback
+
+import xentjax
+
+
+class Tied(nnx.Module):
+    def __init__(self):
+        self.encode = nnx.Linear(2, 2, kernel_init=nnx.initializers.ones, rngs=nnx.Rngs(0))
+        self.decode = self.encode
+        self.norm = nnx.BatchNorm(2, epsilon=0, rngs=nnx.Rngs(0))
+
+    def __call__(self, x):
+        return self.decode(self.norm(self.encode(x)))
+
+
+def test_an_nnx_step_that_returns_nothing_and_updates_in_place():
+    @nnx.jit
+    def step(model, optimizer, x):
+        optimizer.update(model, nnx.grad(lambda model: model(x).sum())(model))
+
+    model = Tied()
+    optimizer = nnx.Optimizer(model, optax.sgd(0.1), wrt=nnx.Param)
+    before = jax.tree.map(np.array, nnx.state((model, optimizer)))
+    report = xentjax.diagnose(step, model, optimizer, np.ones((2, 2), np.float32))
+
+    fault = report.faults[0]
+    assert (fault.cause, fault.operation) == ("root", "rsqrt")
+    assert fault.source == "return self.decode(self.norm(self.encode(x)))"
+    assert "model/encode/kernel" in fault.outputs
+    assert "inside     flax/" in str(report)
+    jax.tree.map(np.testing.assert_array_equal, nnx.state((model, optimizer)), before)
+
+
+def test_donated_arguments_survive():
+    x = jnp.zeros(3)
+    assert not xentjax.diagnose(jax.jit(lambda x: jnp.log(x), donate_argnums=0), x).ok
+    np.testing.assert_array_equal(x, 0)
+
+
+def test_callbacks_without_results_do_not_run(capsys):
+    log = []
+
+    def fun(xs):
+        def body(x):
+            jax.debug.print("{}", x)
+            jax.debug.callback(log.append, x)
+            io_callback(log.append, None, x, ordered=True)
+            return 1 / x
+
+        return jax.lax.map(jax.jit(body), xs)
+
+    assert xentjax.diagnose(fun, np.zeros(2)).faults[0].cause == "division"
+    jax.effects_barrier()
+    assert (log, capsys.readouterr().out) == ([], "")
+
+
+def test_it_works_with_jax_set_to_be_strict(strict):
+    with jax.debug_nans(True), jax.debug_infs(True):
+        report = xentjax.diagnose(lambda x: jnp.log(x).reshape(1, 2).sum(), np.zeros(2, np.float16))
+        assert jax.config.jax_debug_nans
+    assert report.faults[0].cause == "log"
+
+
+def test_float64_and_complex_numbers(x64):
+    assert xentjax.diagnose(jnp.exp, 700.0).ok
+    assert "float64" in str(xentjax.diagnose(jnp.exp, 710.0))
+    assert xentjax.diagnose(lambda z: (1 / z)[::-1], np.array([0j, 1])).faults[0].count == 1
+
+
+def test_leaves_that_are_not_arrays_stay_as_they_are():
+    @partial(jax.jit, static_argnums=(1, 2))
+    def fun(x, name, size, nothing):
+        return getattr(jnp, name)(jnp.full(size, x)), nothing
+
+    assert xentjax.diagnose(fun, 0.0, "log", 3, None).faults[0].count == 3
+
+
+def absorbed(x):
+    """0 for a small `x`, but `x` once the compiler has cancelled the constants."""
+    return x + 1e9 + -1e9
+
+
+def test_a_fault_only_op_by_op():
+    report = xentjax.diagnose(lambda x: jnp.log(absorbed(x)), 1.0)
+    assert (report.ok, report.only_when) == (False, "op by op")
+    assert "only op by op" in str(report)
+
+
+def test_a_fault_only_when_compiled():
+    report = xentjax.diagnose(lambda x: jnp.sqrt(absorbed(x)), -1.0)
+    assert (report.ok, report.only_when, report.faults) == (False, "compiled", ())
+    assert "only when compiled" in str(report)
+
+
+def test_separate_faults_are_listed_with_the_results_they_reach():
+    def fun(best, x):
+        root = jnp.sqrt(x - 1)
+        return {"best": best, "root": root, "log": jnp.log(x)}
+
+    faults = xentjax.diagnose(fun, np.inf, 0.0).faults
+    assert [(fault.cause, fault.outputs) for fault in faults] == [
+        ("root", ("result/root",)),
+        ("log", ("result/log",)),
+        ("input", ("result/best",)),
+    ]
+
+
+def test_names_stay_text():
+    name = "<script>alert(1)</script>$x$\x1b[2J\n"
+    report = xentjax.diagnose(lambda tree: tree, {name: np.nan})
+    assert "<script>" not in report._repr_html_()
+    assert "&lt;script&gt;" in report._repr_html_()
+    assert "$x$" not in report._repr_html_()
+    assert "\x1b" not in str(report)
+    assert r"$x$\x1b[2J\n" in str(report)
+
+
+def test_misuse_is_named():
+    with pytest.raises(TypeError, match=r"diagnose\(f, x\)"):
+        xentjax.diagnose(jnp.ones(2))
+    with pytest.raises(TypeError, match="concrete"):
+        jax.jit(lambda x: xentjax.diagnose(jnp.log, x))(1.0)
+    with pytest.raises(TypeError, match="concrete"):
+        jax.jit(lambda: xentjax.diagnose(jnp.log, np.ones(2)))()

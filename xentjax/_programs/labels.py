@@ -1,0 +1,42 @@
+"""Find the label or the index that made a lookup give NaN."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from xentjax._programs.sites import Site
+
+
+class BadIndex(NamedTuple):
+    value: int | float
+    classes: int | None
+
+
+def is_label_check(site: Site) -> bool:
+    """Whether this is the call in which xentjax's losses turn a bad label into NaN."""
+    return site.operation == "jit" and site.eqn.params["name"] == "_flag_bad_labels"
+
+
+def bad_index(site: Site, operands: Sequence[Any], entries: np.ndarray) -> BadIndex | None:
+    """The culprit, if `entries` of this operation's result are bad because of an index."""
+    if is_label_check(site):
+        return _bad_label(operands, entries)
+    return _outside_gather(site, np.asarray(operands[1])) if site.operation == "gather" else None
+
+
+def _bad_label(operands: Sequence[Any], entries: np.ndarray) -> BadIndex:
+    labels = np.broadcast_to(np.asarray(operands[0]), entries.shape)
+    classes = int(np.max(operands[2])) if len(operands) == 3 else None
+    return BadIndex(labels[entries][0].item(), classes)
+
+
+def _outside_gather(site: Site, indices: np.ndarray) -> BadIndex | None:
+    shape = getattr(site.eqn.invars[0].aval, "shape", ())
+    for column, axis in enumerate(site.eqn.params["dimension_numbers"].start_index_map):
+        starts, size = indices[..., column].astype(np.int64), shape[axis]
+        outside = starts[(starts < 0) | (starts > size - site.eqn.params["slice_sizes"][axis])]
+        if outside.size:
+            # `jax.numpy` has already added the size to each negative index.
+            return BadIndex(int(outside[0]) - (size if outside[0] < 0 else 0), size)
+    return None

@@ -1,0 +1,137 @@
+"""Evaluate a jaxpr one equation at a time. What differs between JAX versions is here too."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+from jax.extend import source_info_util
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
+
+T = TypeVar("T")
+
+# A jaxpr with or without its constants attached: two classes in JAX 0.10, one in 0.12.
+Program = Any
+
+# Primitives that do nothing but evaluate a jaxpr, and the parameter that holds it.
+_CALLS = {
+    "jit": "jaxpr",
+    "remat2": "jaxpr",
+    "closed_call": "call_jaxpr",
+    "eval_jaxpr": "call_jaxpr",
+    "custom_jvp_call": "call_jaxpr",
+    "custom_vjp_call": "call_jaxpr",
+    "custom_vmap_call": "call",
+    "custom_partitioning": "call",
+    "composite": "jaxpr",
+    "linear_call": "callee",
+}
+
+
+def walk(
+    program: Program,
+    args: Sequence[T],
+    visit: Callable[[JaxprEqn, list[T]], Sequence[T]],
+    constant: Callable[[Any, Any, JaxprEqn | None], T],
+) -> list[T]:
+    """The results of `program`, with `visit(eqn, operands)` standing in for each equation.
+
+    `constant(value, aval, reader)` makes an operand of a literal or a closed-over array, when the
+    equation `reader` first needs it. Each value is let go after its last use.
+    """
+    jaxpr = opened(program)
+    consts = dict(zip(jaxpr.constvars, getattr(program, "consts", ()), strict=True))
+    values = dict(zip(jaxpr.invars, args, strict=True))
+    del args
+    last_reader: dict[Any, JaxprEqn | None] = {
+        var: eqn for eqn in jaxpr.eqns for var in variables(eqn.invars)
+    }
+    last_reader.update(dict.fromkeys(variables(jaxpr.outvars)))
+
+    def read(atom: Any, reader: JaxprEqn | None) -> T:
+        if isinstance(atom, Literal):
+            return constant(atom.val, atom.aval, reader)
+        if atom not in values:
+            values[atom] = constant(consts[atom], atom.aval, reader)
+        return values[atom]
+
+    for eqn in jaxpr.eqns:
+        operands = [read(atom, eqn) for atom in eqn.invars]
+        values.update(zip(eqn.outvars, visit(eqn, operands), strict=True))
+        for var in variables([*eqn.invars, *eqn.outvars]):
+            if last_reader.get(var, eqn) is eqn:
+                values.pop(var, None)
+    return [read(atom, None) for atom in jaxpr.outvars]
+
+
+def bind(eqn: JaxprEqn, operands: Sequence[Any], **changes: Any) -> list[Any]:
+    """Apply the primitive of `eqn` to `operands`, with `changes` to its parameters."""
+    params = eqn.primitive.get_bind_params({**eqn.params, **changes})
+    with eqn.ctx.manager:
+        results = eqn.primitive.bind(*operands, **params)
+    return list(results) if eqn.primitive.multiple_results else [results]
+
+
+@contextmanager
+def source_of(eqn: JaxprEqn) -> Iterator[None]:
+    """Give whatever is traced in this context the source line and the scope names of `eqn`."""
+    names = source_info_util.current_name_stack() + eqn.source_info.name_stack
+    with source_info_util.user_context(eqn.source_info.traceback, name_stack=names):
+        yield
+
+
+def variables(atoms: Sequence[Any]) -> list[Any]:
+    """`atoms` without its literals."""
+    return [atom for atom in atoms if not isinstance(atom, Literal)]
+
+
+def opened(program: Program) -> Jaxpr:
+    """`program` without its constants' values."""
+    return program.jaxpr if isinstance(program, ClosedJaxpr) else program
+
+
+def like(program: Program, closed: ClosedJaxpr) -> Program:
+    """`closed`, as the class that `program` has, so that it can take its place."""
+    return closed if isinstance(program, ClosedJaxpr) else closed.jaxpr
+
+
+def callee(eqn: JaxprEqn) -> Program | None:
+    """The program that `eqn` evaluates, if it is a plain call."""
+    return eqn.params.get(_CALLS.get(eqn.primitive.name, ""))
+
+
+def scan_operands(eqn: JaxprEqn, operands: Sequence[T]) -> tuple[list[T], list[T], list[T]]:
+    """The operands of a scan, as its constants, its carry and what it scans over."""
+    if "ft_in" in eqn.params:
+        consts, carry, _ = map(len, eqn.params["ft_in"].unpack())
+    else:
+        consts, carry = eqn.params["num_consts"], eqn.params["num_carry"]
+    return _split(operands, consts, carry)
+
+
+def while_operands(eqn: JaxprEqn, operands: Sequence[T]) -> tuple[list[T], list[T], list[T]]:
+    """The operands of a while loop, as its test's constants, its body's, and its carry."""
+    return _split(operands, eqn.params["cond_nconsts"], eqn.params["body_nconsts"])
+
+
+def without(program: Program, unwanted: Callable[[JaxprEqn], bool]) -> Program:
+    """`program` without its `unwanted` equations, which have no results, at any depth."""
+
+    def prune(param: Any) -> Any:
+        if isinstance(param, Jaxpr | ClosedJaxpr):
+            return without(param, unwanted)
+        return tuple(map(prune, param)) if type(param) is tuple else param
+
+    jaxpr = opened(program)
+    if not jaxpr.effects:  # only an effect keeps an equation without results alive
+        return program
+    eqns = [
+        eqn.replace(params={name: prune(param) for name, param in eqn.params.items()})
+        for eqn in jaxpr.eqns
+        if not unwanted(eqn)
+    ]
+    pruned = jaxpr.replace(eqns=eqns)
+    return pruned if jaxpr is program else ClosedJaxpr(pruned, program.consts)
+
+
+def _split(items: Sequence[T], first: int, second: int) -> tuple[list[T], list[T], list[T]]:
+    return list(items[:first]), list(items[first : first + second]), list(items[first + second :])
