@@ -85,19 +85,19 @@ def test_leaves_that_are_not_arrays_stay_as_they_are():
     assert xentjax.diagnose(fun, 0.0, "log", 3, None).faults[0].count == 3
 
 
-def absorbed(x):
-    """0 for a small `x`, but `x` once the compiler has cancelled the constants."""
-    return x + 1e9 + -1e9
+def excess(x):
+    """At 1 + 2**-7 this is 0, unless the compiler skips the rounding of the square."""
+    return (x * x).astype(jnp.float32) - (1 + 2**-6)
 
 
 def test_a_fault_only_op_by_op():
-    report = xentjax.diagnose(lambda x: jnp.log(absorbed(x)), 1.0)
+    report = xentjax.diagnose(lambda x: jnp.log(excess(x)), jnp.bfloat16(1 + 2**-7))
     assert (report.ok, report.only_when) == (False, "op by op")
     assert "only op by op" in str(report)
 
 
 def test_a_fault_only_when_compiled():
-    report = xentjax.diagnose(lambda x: jnp.sqrt(absorbed(x)), -1.0)
+    report = xentjax.diagnose(lambda x: jnp.sqrt(-excess(x)), jnp.bfloat16(1 + 2**-7))
     assert (report.ok, report.only_when, report.faults) == (False, "compiled", ())
     assert "only when compiled" in str(report)
 

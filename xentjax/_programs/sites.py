@@ -54,9 +54,11 @@ class Frame(NamedTuple):
 def frames_of(eqn: JaxprEqn) -> list[Frame]:
     """The Python calls that led to `eqn`, innermost first, back to the start of its trace."""
     traceback = eqn.source_info.traceback
+    if traceback is None:
+        return []
     return [
         Frame(frame.file_name, frame.line_num, frame.function_name)
-        for frame in (traceback.frames if traceback else ())
+        for frame in traceback.frames
         if not frame.file_name.startswith(_HERE)
     ]
 
