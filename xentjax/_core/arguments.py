@@ -1,0 +1,184 @@
+"""Checks on the losses' arguments. They run in Python, before anything is traced."""
+
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any, Literal, TypeAlias, get_args
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from xentjax._core.dtypes import is_floating
+
+Data: TypeAlias = ArrayLike | Sequence[Any]
+Checked: TypeAlias = Any  # a JAX or NumPy array, ready to be passed to a jitted function
+Reduction: TypeAlias = Literal["none", "sum", "mean"]
+Shape: TypeAlias = tuple[int, ...]
+
+
+def as_array(name: str, value: Data) -> Checked:
+    """`value` as an array. Host data stays on the host, where its values can be read."""
+    if isinstance(value, jax.Array):
+        return value
+    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value)):
+        return jnp.asarray(value)
+    try:
+        array = np.asarray(value)
+    except ValueError as error:
+        raise ValueError(f"`{name}` is ragged. Pad it to a rectangular array.") from error
+    if not (array.dtype.kind in "biu" or is_floating(array.dtype)):
+        raise TypeError(
+            f"`{name}` must hold real numbers, but is a {type(value).__name__} of dtype "
+            f"{array.dtype}. Convert it to a numeric array."
+        )
+    return array
+
+
+def known(value: Checked) -> np.ndarray | None:
+    """The values of an array, or None if it is traced or lives partly in another process."""
+    if isinstance(value, jax.core.Tracer) or not getattr(value, "is_fully_addressable", True):
+        return None
+    return np.asarray(value)
+
+
+def check_logits(value: Data, name: str = "logits") -> Checked:
+    array = as_array(name, value)
+    if not is_floating(array.dtype):
+        raise TypeError(
+            f"`{name}` must be floating point, but has dtype {array.dtype} and shape "
+            f"{array.shape}. If the arguments are swapped, pass the model's output first; "
+            f"otherwise cast with `{name}.astype(float)`."
+        )
+    return array
+
+
+def check_axis(axis: int, shape: Shape) -> int:
+    """The class axis, counted from the front."""
+    try:
+        axis = operator.index(axis)
+    except TypeError:
+        raise TypeError(
+            f"`axis` must be one Python integer, got {axis!r}. To use several class axes, "
+            "reshape them into one."
+        ) from None
+    if not -len(shape) <= axis < len(shape):
+        raise ValueError(
+            f"`axis={axis}` does not exist in logits of shape {shape}. Give the logits a class "
+            "axis and name it with `axis`."
+        )
+    return axis % len(shape)
+
+
+def check_classes(
+    classes: int, shape: Shape, axis: int, instead: str = "binary_cross_entropy"
+) -> None:
+    if classes < 2:
+        raise ValueError(
+            f"A softmax needs at least two classes, but `logits` of shape {shape} has {classes} on "
+            f"axis {axis}. For a single output channel use `xentjax.{instead}`; otherwise check "
+            "`axis`."
+        )
+
+
+def check_same_shape(name: str, array: Checked, shape: Shape, axis: int, fix: str) -> None:
+    if array.shape != shape:
+        is_labels = array.shape in (without(shape, axis), (*shape[:axis], 1, *shape[axis + 1 :]))
+        raise ValueError(
+            f"`{name}` has shape {array.shape}, but must have the shape of `logits`, {shape}. "
+            + ("For one class id per example, use `xentjax.cross_entropy`." if is_labels else fix)
+        )
+
+
+def check_reduction(reduction: str) -> None:
+    if not isinstance(reduction, str) or reduction not in get_args(Reduction):
+        raise ValueError(f"`reduction` must be 'none', 'sum' or 'mean', got {reduction!r}.")
+
+
+def check_number(
+    name: str,
+    value: ArrayLike | None,
+    *,
+    at_most: float = math.inf,
+    positive: bool = False,
+    off: float | None = None,
+) -> Checked:
+    """A finite, non-negative scalar; None if it is `off`, so that it adds nothing to the program.
+
+    A traced value cannot be checked, and is passed on.
+    """
+    if value is None:
+        return None
+    array = as_array(name, value)
+    if array.shape:
+        raise ValueError(f"`{name}` must be a scalar, but has shape {array.shape}.")
+    if known(array) is None:
+        return array
+    number = float(array)
+    if not (math.isfinite(number) and 0 <= number <= at_most) or (positive and number == 0):
+        span = f"{'(' if positive else '['}0, {f'{at_most}]' if at_most < math.inf else 'inf)'}"
+        raise ValueError(f"`{name}` must be in {span}, got {number}.")
+    return None if number == off else number
+
+
+def without(shape: Shape, axis: int) -> Shape:
+    return shape[:axis] + shape[axis + 1 :]
+
+
+def fits(shape: Shape, full: Shape) -> bool:
+    """Whether `shape` is `full`, but for axes of size 1."""
+    return len(shape) == len(full) and all(n in (1, m) for n, m in zip(shape, full, strict=True))
+
+
+def check_mask(name: str, value: Data, advice: str = "") -> Checked:
+    mask = as_array(name, value)
+    if mask.dtype != bool and mask.size != 0:
+        raise TypeError(
+            f"`{name}` must be boolean, but has dtype {mask.dtype} and shape {mask.shape}. Pass "
+            f"a comparison such as `mask != 0`, true for what should count{advice}."
+        )
+    return mask.astype(bool)
+
+
+def check_per_example(name: str, array: Checked, examples: Shape, advice: str = "") -> Checked:
+    """An array with one entry per example. Its rank must match, so no axis is ever guessed."""
+    if array.shape and not fits(array.shape, examples):
+        raise ValueError(
+            f"`{name}` has shape {array.shape}, but there is one example per entry of "
+            f"{examples}. Pass a scalar or an array of that rank; axes of size 1 broadcast, as "
+            f"in `{name}[:, None]`.{advice}"
+        )
+    return array if array.shape else array.reshape((1,) * len(examples))
+
+
+def check_class_mask(value: Data | None, shape: Shape, axis: int) -> Checked:
+    """The class mask, with the logits' rank."""
+    if value is None:
+        return None
+    mask = check_mask("class_mask", value)
+    if mask.shape == (shape[axis],):
+        return along(mask, axis, len(shape))
+    if not fits(mask.shape, shape):
+        raise ValueError(
+            f"`class_mask` has shape {mask.shape}, but logits of shape {shape} need "
+            f"({shape[axis]},) or an array of their rank. To drop examples, use `where`."
+        )
+    return mask
+
+
+def check_class_weights(value: Data | None, classes: int | None) -> Checked:
+    if value is None:
+        return None
+    weights = as_array("class_weights", value)
+    if weights.ndim != 1 or classes not in (None, weights.shape[0]):
+        raise ValueError(
+            f"`class_weights` has shape {weights.shape}, but needs one weight per class, shape "
+            f"({classes or 'classes'},). To weight examples, use `weights`."
+        )
+    return weights
+
+
+def along(vector: Checked, axis: int, rank: int) -> Checked:
+    """A vector laid along `axis` of an array of `rank` axes."""
+    return vector.reshape(tuple(vector.shape[0] if i == axis else 1 for i in range(rank)))

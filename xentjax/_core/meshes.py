@@ -1,0 +1,47 @@
+"""What a traced array tells about the devices that it is spread over."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
+
+
+def mesh_of(tree: Any) -> AbstractMesh:
+    """The mesh of the arrays in `tree`, or else the ambient one, which may be empty."""
+    meshes = (jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(tree))
+    return next((mesh for mesh in meshes if not mesh.empty), jax.sharding.get_abstract_mesh())
+
+
+def spec_of(array: jax.Array) -> list[Any]:
+    """The Explicit mesh axes of each array axis."""
+    spec = tuple(jax.typeof(array).sharding.spec)
+    return [*spec, *[None] * (array.ndim - len(spec))]
+
+
+def left_to_compiler(
+    function: Callable[..., jax.Array], result_spec: Sequence[Any], *args: Any
+) -> jax.Array:
+    """Calls `function` with Explicit mesh axes made Auto, so that it serves both kinds."""
+    mesh = mesh_of(args)
+    if not mesh.explicit_axes:
+        return function(*args)
+    sharding = NamedSharding(mesh, PartitionSpec(*result_spec))
+    with jax.sharding.use_abstract_mesh(mesh):
+        call = jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=sharding)
+        return call(*args)
+
+
+def possible_shards(tree: Any, classes: int) -> int:
+    """A number of equal parts that any even sharding of `classes` is made of.
+
+    Under Auto axes the sharding is chosen after tracing, so all of them must be allowed for.
+    `jit(in_shardings=...)` even hides the mesh; there we allow for it when that is cheap.
+    """
+    mesh = mesh_of(tree)
+    if not mesh.empty:
+        sizes = (size for name, size in mesh.shape.items() if name not in mesh.manual_axes)
+        return math.gcd(classes, math.prod(sizes))
+    shards = math.gcd(classes, jax.device_count())
+    return shards if classes // shards >= 128 else 1

@@ -1,0 +1,116 @@
+"""Softmax cross-entropy with one label per example."""
+
+import functools
+from collections.abc import Hashable
+
+import jax
+from jax.typing import ArrayLike
+
+from xentjax._core import arguments
+from xentjax._core.arguments import Data, Reduction
+from xentjax._core.arithmetic import weigh
+from xentjax._core.examples import Examples
+from xentjax._core.labels import check_label_shape
+from xentjax._losses.softmax import Softmax, count_classes, label_loss, labelled_loss, on_any_mesh
+from xentjax._softmax.statistics import summarize
+from xentjax._softmax.summary import Summary
+
+
+def cross_entropy(
+    logits: Data,
+    labels: Data,
+    *,
+    axis: int = -1,
+    where: Data | None = None,
+    class_mask: Data | None = None,
+    ignore_index: ArrayLike | None = None,
+    weights: Data | None = None,
+    class_weights: Data | None = None,
+    label_smoothing: ArrayLike = 0.0,
+    z_loss: ArrayLike = 0.0,
+    softcap: ArrayLike | None = None,
+    reduction: Reduction = "none",
+    class_axis_name: Hashable | None = None,
+) -> jax.Array:
+    """Softmax cross-entropy: `−log softmax(logits)[label]`.
+
+    Pass the logits in the dtype that the model gives them. They are read in float32 without a
+    copy, and the gradient is rounded to their dtype once.
+
+    Args:
+        logits: Floating-point scores, `[..., classes]` or with the classes on `axis`.
+        labels: Class ids, in the logits' shape without the class axis, or with size 1 there.
+            Integers, bools, or floats that hold whole numbers.
+        axis: The class axis of `logits`.
+        where: Boolean, false for examples to drop. They get exactly zero loss and gradient,
+            whatever they hold. A scalar, or an array of the unreduced loss's rank.
+        class_mask: Boolean, false for classes to drop, as a `-inf` logit does. Of shape
+            `[classes]`, or of the logits' rank.
+        ignore_index: Examples with this label are dropped.
+        weights: A factor for each example, shaped like `where`.
+        class_weights: A factor for each class's term, `[classes]`.
+        label_smoothing: The share of the target, in [0, 1], that is spread evenly over the classes
+            that are not dropped.
+        z_loss: Adds `z_loss × logsumexp(logits)²`.
+        softcap: Replaces the logits by `softcap × tanh(logits / softcap)`.
+        reduction: `"none"`, `"sum"` or `"mean"`. The mean divides by `total_weight`, and is 0 if
+            every example is dropped.
+        class_axis_name: Inside `jax.shard_map`, the mesh axis that the classes are split over.
+            `labels` then count over all classes; `class_mask` and `class_weights` are split too.
+
+    Returns:
+        One loss per example, or a scalar. float64 for float64 logits, else float32.
+
+    Raises:
+        ValueError: If a shape or an option is wrong, or a label is out of range or fractional. A
+            traced label cannot raise: it makes its example's loss and gradient NaN.
+        TypeError: If a dtype is wrong.
+
+    Examples:
+        >>> import jax.numpy as jnp, xentjax
+        >>> logits = jnp.array([[12, 7, 6], [0, 0, 0]], jnp.bfloat16)
+        >>> loss = xentjax.cross_entropy(logits, [0, -100], ignore_index=-100, reduction="mean")
+        >>> print(f"{loss:.6f}")
+        0.009174
+    """
+    logits = arguments.check_logits(logits)
+    axis = arguments.check_axis(axis, logits.shape)
+    classes = count_classes(logits.shape[axis], class_axis_name)
+    arguments.check_classes(classes, logits.shape, axis)
+    labels = check_label_shape(labels, logits.shape, axis)
+    examples = Examples.check(labels.shape, where, weights, reduction)
+    examples, labels = examples.check_labels(labels, ignore_index, classes)
+    softmax = Softmax.check(
+        logits.shape,
+        axis,
+        class_mask=class_mask,
+        class_weights=class_weights,
+        label_smoothing=label_smoothing,
+        z_loss=z_loss,
+        softcap=softcap,
+        axis_name=class_axis_name,
+    )
+    return _cross_entropy(logits, examples, softmax, labels)
+
+
+@jax.jit
+@on_any_mesh
+def _cross_entropy(
+    logits: jax.Array, examples: Examples, softmax: Softmax, labels: jax.Array
+) -> jax.Array:
+    return labelled_loss(
+        functools.partial(from_summary, softmax),
+        lambda live, ids: summarize(softmax.read(logits, live, labels=ids)),
+        labels,
+        count_classes(logits.shape[softmax.axis], softmax.axis_name),
+        examples,
+        softmax,
+    )
+
+
+def from_summary(softmax: Softmax, summary: Summary, class_weight: jax.Array | None) -> jax.Array:
+    """Each example's cross-entropy."""
+    losses, log_total = label_loss(summary)
+    if class_weight is not None:
+        losses = weigh(class_weight, losses)
+    return softmax.regularize(losses, summary, log_total, class_weight)

@@ -1,0 +1,133 @@
+"""The soft Dice loss for segmentation."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from xentjax._core import arguments, meshes
+from xentjax._core.arguments import Data, Reduction
+from xentjax._core.arithmetic import divide, keep
+from xentjax._core.dtypes import accumulation_dtype
+from xentjax._core.examples import Examples
+from xentjax._core.labels import check_label_shape, poison
+from xentjax._losses.sigmoid import sigmoids
+from xentjax._losses.softmax import Softmax
+from xentjax._softmax.statistics import probabilities, summarize
+
+
+def dice_loss(
+    logits: Data,
+    labels: Data,
+    *,
+    smooth: ArrayLike = 1e-5,
+    include_background: bool = True,
+    axis: int = -1,
+    where: Data | None = None,
+    ignore_index: ArrayLike | None = None,
+    class_weights: Data | None = None,
+    reduction: Reduction = "none",
+) -> jax.Array:
+    """Soft Dice loss: `1 − (2 × overlap + smooth) / (predicted + true + smooth)`.
+
+    The three sums run over one image's pixels, for one class; the loss is the average over the
+    classes. The predictions are the softmax of the logits, or their sigmoid if there is one channel.
+
+    Args:
+        logits: Floating-point scores, `[batch, ..., classes]` or with the classes on `axis`.
+        labels: Class ids, in the logits' shape without the class axis, or with size 1 there. For
+            one channel, 0 and 1. The rules are those of `cross_entropy`.
+        smooth: Keeps the loss defined for a class that is neither present nor predicted.
+        include_background: If false, class 0 is left out of the average. A single channel is the
+            foreground, and always counts.
+        axis: The class axis of `logits`. Axis 0 is the batch.
+        where: Boolean, false for pixels to drop. Of the labels' rank.
+        ignore_index: Pixels with this label are dropped.
+        class_weights: Weights for the average over classes, `[classes]`.
+        reduction: `"none"`, `"sum"` or `"mean"`. The mean is over the images that have a pixel left.
+
+    Returns:
+        One loss per image, `[batch]`, or a scalar. float64 for float64 logits, else float32.
+
+    Examples:
+        >>> import jax.numpy as jnp, xentjax
+        >>> logits, labels = jnp.zeros((1, 300, 300, 1), jnp.float16), jnp.ones((1, 300, 300))
+        >>> print(f"{xentjax.dice_loss(logits, labels, reduction='mean'):.4f}")
+        0.3333
+    """
+    logits = arguments.check_logits(logits)
+    axis = arguments.check_axis(axis, logits.shape)
+    channels = logits.shape[axis]
+    if axis == 0 or channels == 0:
+        raise ValueError(
+            f"`logits` of shape {logits.shape} needs the batch on axis 0 and at least one channel "
+            f"on another, but `axis` is {axis}. For a single image, pass `logits[None]`."
+        )
+    if_same = "of a softmax, convert them to ids; for one channel, pass `logits[..., None]`"
+    labels = check_label_shape(labels, logits.shape, axis, if_same)
+    pixels = Examples.check(labels.shape, where, None, reduction, per_class=False)
+    pixels, labels = pixels.check_labels(labels, ignore_index, max(channels, 2))
+    softmax = Softmax.check(logits.shape, axis, class_weights=class_weights)
+    smooth = arguments.check_number("smooth", smooth)
+    return _dice_loss(logits, labels, pixels, softmax, smooth, include_background or channels == 1)
+
+
+@jax.jit
+def _dice_loss(
+    logits: jax.Array, labels: jax.Array, pixels: Examples, *options: Softmax | jax.Array
+) -> jax.Array:
+    spec = meshes.spec_of(logits)[: pixels.reduction == "none"]
+    return meshes.left_to_compiler(_reduced, spec, logits, labels, pixels, *options)
+
+
+def _reduced(
+    logits: jax.Array,
+    labels: jax.Array,
+    pixels: Examples,
+    softmax: Softmax,
+    smooth: jax.Array,
+    include_background: jax.Array,
+) -> jax.Array:
+    dtype, channels = accumulation_dtype(logits.dtype), logits.shape[softmax.axis]
+    live, over_pixels = pixels.live(labels), tuple(range(1, labels.ndim))
+    overlap, error = _overlap_and_error(logits, labels.astype(jnp.int32), live, softmax)
+    per_class = _share(error, 2 * overlap + smooth.astype(dtype))
+
+    weights = ((jnp.arange(channels) > 0) | include_background).astype(dtype)
+    if softmax.class_weights is not None:
+        weights *= softmax.class_weights.astype(dtype)
+    losses = jnp.sum(per_class * weights[None], 1) / jnp.where(weights.any(), weights.sum(), 1)
+    losses *= jnp.prod(poison(labels, live, max(channels, 2)), over_pixels).astype(dtype)
+
+    has_pixels = (
+        None if live is None else jnp.any(jnp.broadcast_to(live, labels.shape), over_pixels)
+    )
+    return Examples(None, None, pixels.reduction).reduce(losses, has_pixels)
+
+
+@functools.partial(jax.checkpoint, prevent_cse=False)
+def _overlap_and_error(
+    logits: jax.Array, ids: jax.Array, live: jax.Array | None, softmax: Softmax
+) -> tuple[jax.Array, jax.Array]:
+    """`Σ p × truth` and `Σ |p − truth|` over the pixels, each `[batch, classes]`."""
+    # One cast at the top, so that the gradient is rounded once.
+    wide = logits.astype(accumulation_dtype(logits.dtype))
+    recipe = softmax.read(wide, live, labels=jnp.expand_dims(ids, softmax.axis))
+    if logits.shape[softmax.axis] == 1:
+        truth, (p, not_p) = recipe.labels == 1, sigmoids(recipe.scores())
+    else:
+        summary = summarize(recipe.replace(labels=None))
+        small, lead = probabilities(recipe.scores(), summary)
+        no_class_left = jnp.where(summary.sums.rest < 0, jnp.nan, 1)
+        truth, p, not_p = recipe.is_label(), (lead + small) * no_class_left, (1 - lead) - small
+    over_pixels = tuple(i for i in range(1, logits.ndim) if i != softmax.axis)
+    overlap = jnp.sum(keep(recipe.live, jnp.where(truth, p, 0)), over_pixels)
+    return overlap, jnp.sum(keep(recipe.live, jnp.where(truth, not_p, p)), over_pixels)
+
+
+def _share(a: jax.Array, b: jax.Array) -> jax.Array:
+    """`a / (a + b)`, or 0 if both are. Dividing the smaller one keeps the slope's digits."""
+    total = a + b
+    smaller = divide(jnp.where(a <= b, a, b), jnp.where(total == 0, 1, total))
+    return jnp.where(a <= b, smaller, 1 - smaller)

@@ -1,0 +1,78 @@
+"""Softmax cross-entropy with a weight on every class."""
+
+import jax
+from jax.typing import ArrayLike
+
+from xentjax._core import arguments
+from xentjax._core.arguments import Data, Reduction
+from xentjax._core.examples import Examples
+from xentjax._losses.softmax import Softmax, log_total_of, on_any_mesh, per_example
+from xentjax._softmax.statistics import summarize
+
+
+def soft_cross_entropy(
+    logits: Data,
+    targets: Data,
+    *,
+    axis: int = -1,
+    where: Data | None = None,
+    class_mask: Data | None = None,
+    weights: Data | None = None,
+    class_weights: Data | None = None,
+    label_smoothing: ArrayLike = 0.0,
+    z_loss: ArrayLike = 0.0,
+    softcap: ArrayLike | None = None,
+    reduction: Reduction = "none",
+) -> jax.Array:
+    """Softmax cross-entropy against probabilities: `−Σ targets × log softmax(logits)`.
+
+    One-hot targets give what `cross_entropy` gives for their labels, under every option. The
+    options mean the same as there. With `class_weights`, an example counts in the mean with
+    `Σ class_weights × targets`.
+
+    Args:
+        logits: Floating-point scores, `[..., classes]` or with the classes on `axis`.
+        targets: In the logits' shape. They are differentiable, and are not renormalised. A zero
+            target on a dropped class adds nothing; a positive one makes the loss `+inf`.
+
+    Returns:
+        One loss per example, or a scalar. float64 for float64 logits, else float32.
+
+    Examples:
+        >>> import jax.numpy as jnp, xentjax
+        >>> loss = xentjax.soft_cross_entropy(jnp.array([1, -jnp.inf, 3]), [0.0, 0.0, 1.0])
+        >>> print(f"{loss:.6f}")
+        0.126928
+    """
+    logits = arguments.check_logits(logits)
+    axis = arguments.check_axis(axis, logits.shape)
+    targets = arguments.as_array("targets", targets)
+    fix = "Targets are never broadcast: pass one for each logit."
+    arguments.check_same_shape("targets", targets, logits.shape, axis, fix)
+    arguments.check_classes(logits.shape[axis], logits.shape, axis)
+    examples = Examples.check(arguments.without(logits.shape, axis), where, weights, reduction)
+    softmax = Softmax.check(
+        logits.shape,
+        axis,
+        class_mask=class_mask,
+        class_weights=class_weights,
+        label_smoothing=label_smoothing,
+        z_loss=z_loss,
+        softcap=softcap,
+    )
+    return _soft_cross_entropy(logits, examples, softmax, targets)
+
+
+@jax.jit
+@on_any_mesh
+def _soft_cross_entropy(
+    logits: jax.Array, examples: Examples, softmax: Softmax, targets: jax.Array
+) -> jax.Array:
+    live = examples.live()
+    summary = per_example(summarize(softmax.read(logits, live, targets=targets)), softmax.axis)
+    log_total, mass = log_total_of(summary), summary.sums.masses["target"]
+    losses = summary.sums.spreads["target"] + mass * log_total
+    class_weight = None if softmax.class_weights is None else mass
+    return examples.reduce(
+        softmax.regularize(losses, summary, log_total, class_weight), live, class_weight
+    )

@@ -1,0 +1,189 @@
+"""What the softmax losses share: their options, and the step from a summary to a loss."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import ArrayLike
+
+from xentjax._core import arguments, labels, meshes
+from xentjax._core.arguments import Checked, Data, Shape
+from xentjax._core.arithmetic import weigh
+from xentjax._core.dtypes import accumulation_dtype
+from xentjax._core.examples import Examples
+from xentjax._softmax.logits import Logits
+from xentjax._softmax.summary import Summary
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Softmax:
+    """The options that concern classes. An option that is not used is None."""
+
+    class_mask: Checked
+    class_weights: Checked
+    label_smoothing: Checked
+    z_loss: Checked
+    softcap: Checked
+    axis: int = dataclasses.field(metadata={"static": True})
+    axis_name: Any = dataclasses.field(metadata={"static": True})
+
+    @classmethod
+    def check(
+        cls,
+        shape: Shape,
+        axis: int,
+        *,
+        class_mask: Data | None = None,
+        class_weights: Data | None = None,
+        label_smoothing: ArrayLike = 0.0,
+        z_loss: ArrayLike = 0.0,
+        softcap: ArrayLike | None = None,
+        axis_name: Any = None,
+    ) -> Self:
+        """Checks the options against the logits' `shape`."""
+        return cls(
+            arguments.check_class_mask(class_mask, shape, axis),
+            arguments.check_class_weights(class_weights, shape[axis]),
+            arguments.check_number("label_smoothing", label_smoothing, at_most=1, off=0),
+            arguments.check_number("z_loss", z_loss, off=0),
+            arguments.check_number("softcap", softcap, positive=True),
+            axis,
+            tuple(axis_name) if isinstance(axis_name, list) else axis_name,
+        )
+
+    def read(self, values: jax.Array, live: jax.Array | None, **more: Any) -> Logits:
+        """The recipe for the scores of `values` under these options."""
+        dtype, rank = accumulation_dtype(values.dtype), values.ndim
+        weights = self.class_weights
+        return Logits(
+            values,
+            arguments.along(self.class_ids(values.shape[self.axis]), self.axis, rank),
+            live=None if live is None else jnp.expand_dims(live, self.axis),
+            class_mask=self.class_mask,
+            softcap=None if self.softcap is None else self.softcap.astype(dtype),
+            class_weights=None
+            if weights is None
+            else arguments.along(weights.astype(dtype), self.axis, rank),
+            smoothed=self.label_smoothing is not None,
+            axis=self.axis,
+            axis_name=self.axis_name,
+            **more,
+        )
+
+    def class_ids(self, classes: int) -> jax.Array:
+        """The ids of the `classes` that this device holds."""
+        ids = jnp.arange(classes, dtype=jnp.int32)
+        return ids if self.axis_name is None else ids + classes * lax.axis_index(self.axis_name)
+
+    def weight_of(self, ids: jax.Array) -> jax.Array:
+        """The class weight of each label; 0 for one that is out of range."""
+        if self.axis_name is not None:
+            ids = ids - self.class_ids(len(self.class_weights))[0]
+        weights = self.class_weights.at[ids].get(
+            mode="fill", fill_value=0, wrap_negative_indices=False
+        )
+        return weights if self.axis_name is None else lax.psum(weights, self.axis_name)
+
+    def regularize(
+        self, losses: jax.Array, summary: Summary, log_total: jax.Array, weight: jax.Array | None
+    ) -> jax.Array:
+        """Adds label smoothing and the z-loss. `log_total` is `log Σ exp(z − top)`."""
+        masses, spreads = summary.sums.masses, summary.sums.spreads
+        if self.label_smoothing is not None:
+            share = self.label_smoothing.astype(losses.dtype)
+            classes = lax.stop_gradient(masses.get("uniform", masses["prior"]))
+            uniform = (spreads["prior"] + masses["prior"] * log_total) * (share / classes)
+            losses = weigh(1 - share, losses) + uniform
+        if self.z_loss is not None:
+            factor = self.z_loss.astype(losses.dtype) * (1 if weight is None else weight)
+            losses += weigh(factor, jnp.square(summary.top + log_total))
+        return losses
+
+
+def count_classes(local: int, axis_name: Any) -> int:
+    """The number of classes on all devices together."""
+    if axis_name is None:
+        return local
+    try:
+        return local * lax.axis_size(axis_name)
+    except NameError:
+        raise ValueError(
+            f"`class_axis_name={axis_name!r}` names no mapped axis. It is for use inside "
+            "`jax.shard_map`; under `jax.jit`, sharded classes need no option."
+        ) from None
+
+
+def labelled_loss(
+    from_summary: Callable[[Summary, jax.Array | None], jax.Array],
+    summarize: Callable[[jax.Array | None, jax.Array], Summary],
+    values: jax.Array,
+    classes: int,
+    examples: Examples,
+    softmax: Softmax,
+) -> jax.Array:
+    """A loss on hard labels `values`, by the label rules.
+
+    `summarize(live, ids)` gives the summary, and `from_summary(summary, class_weight)` the losses.
+    """
+    live, ids = examples.live(values), values.astype(jnp.int32)
+    summary = per_example(summarize(live, jnp.expand_dims(ids, softmax.axis)), softmax.axis)
+    dtype = summary.top.dtype
+    weight = None if softmax.class_weights is None else softmax.weight_of(ids).astype(dtype)
+    losses = from_summary(summary, weight) * labels.poison(values, live, classes).astype(dtype)
+    return examples.reduce(losses, live, weight)
+
+
+def per_example(summary: Summary, axis: int) -> Summary:
+    """The summary without its class axis."""
+    return jax.tree.map(lambda v: v.squeeze(axis), summary)
+
+
+def log_total_of(summary: Summary) -> jax.Array:
+    """`log Σ exp(z − top)` of a summary without labels; NaN if no class is left."""
+    rest = summary.sums.rest
+    return jnp.log1p(rest * jnp.where(rest < 0, jnp.nan, 1))
+
+
+def label_loss(summary: Summary) -> tuple[jax.Array, jax.Array]:
+    """`−log p(label)` and `log Σ exp(z − top)`."""
+    label = summary.sums.label
+    assert label is not None
+    # A dropped class has no gradient, even if it is the label.
+    return _label_loss(
+        summary.sums.rest, jnp.where(label == -jnp.inf, -jnp.inf, label - summary.top)
+    )
+
+
+@jax.custom_jvp
+def _label_loss(rest: jax.Array, margin: jax.Array) -> tuple[jax.Array, jax.Array]:
+    # Either the label leads and the bracket is 0, or another class does and `rest` is at least 1.
+    log_total = jnp.log1p(rest + (jnp.exp(margin) - 1))
+    return log_total - margin, log_total
+
+
+@_label_loss.defjvp
+def _label_loss_jvp(primals: tuple[jax.Array, ...], tangents: tuple[jax.Array, ...]) -> Any:
+    (rest, margin), (d_rest, d_margin) = primals, tangents
+    own = jnp.exp(margin)
+    total = rest + own
+    # The label's slope is −rest / total, which keeps the digits that p − 1 would lose.
+    d_loss, d_log_total = (d_rest - rest * d_margin) / total, (d_rest + own * d_margin) / total
+    return _label_loss(rest, margin), (d_loss, d_log_total)
+
+
+def on_any_mesh(loss: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
+    """Lets `loss(logits, examples, softmax, ...)` run on Explicit meshes, sharded like its examples."""
+
+    @functools.wraps(loss)
+    def wrapped(logits: jax.Array, examples: Examples, softmax: Softmax, *others: Any) -> jax.Array:
+        spec = meshes.spec_of(logits)
+        del spec[softmax.axis]
+        spec = spec if examples.reduction == "none" else []
+        return meshes.left_to_compiler(loss, spec, logits, examples, softmax, *others)
+
+    return wrapped

@@ -1,0 +1,84 @@
+"""The divisor of a loss's mean."""
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from xentjax._core import arguments, meshes
+from xentjax._core.arguments import Checked, Data, Shape
+from xentjax._core.dtypes import accumulation_dtype
+from xentjax._core.examples import Examples
+from xentjax._core.labels import check_ignore_index, narrowed, poison
+
+
+def total_weight(
+    labels: Data,
+    *,
+    where: Data | None = None,
+    ignore_index: ArrayLike | None = None,
+    weights: Data | None = None,
+    class_weights: Data | None = None,
+) -> jax.Array:
+    """What `reduction="mean"` divides by: `Σ weights × class_weights[label]` over live examples.
+
+    To join micro-batches or shards exactly, add up their `reduction="sum"` losses and divide by
+    the sum of their total weights. No gradient flows through it. Pass the options that the loss
+    got; they mean the same as in `cross_entropy`.
+
+    Args:
+        labels: The class ids of a softmax loss, or the targets of a binary one.
+
+    Returns:
+        A scalar. float64 if the weights are, else float32.
+
+    Examples:
+        >>> import xentjax
+        >>> print(xentjax.total_weight([2, -100, 0], ignore_index=-100, class_weights=[1, 2, 4]))
+        5.0
+    """
+    labels = arguments.as_array("labels", labels)
+    shapes = [
+        jnp.shape(arguments.as_array(name, value))
+        for name, value in [("where", where), ("weights", weights)]
+        if value is not None
+    ]
+    labels = labels.reshape(_shape_of_examples(labels.shape, [shape for shape in shapes if shape]))
+    examples = Examples.check(labels.shape, where, weights, "sum")
+    class_weights = arguments.check_class_weights(class_weights, None)
+    if class_weights is None:
+        examples, labels = (
+            examples.ignoring(check_ignore_index(ignore_index, labels)),
+            narrowed(labels),
+        )
+    else:
+        examples, labels = examples.check_labels(labels, ignore_index, len(class_weights))
+    return _total_weight(labels, examples, class_weights)
+
+
+def _shape_of_examples(labels: Shape, options: list[Shape]) -> Shape:
+    """The labels' shape, give or take the spare axis of size 1 that the losses accept."""
+    without_spare = [
+        arguments.without(labels, i) for i in reversed(range(len(labels))) if labels[i] == 1
+    ]
+    candidates = [labels, *without_spare, (*labels, 1)]
+    return next(
+        (c for c in candidates if all(arguments.fits(shape, c) for shape in options)), labels
+    )
+
+
+@jax.jit
+def _total_weight(labels: jax.Array, examples: Examples, class_weights: Checked) -> jax.Array:
+    return jax.lax.stop_gradient(
+        meshes.left_to_compiler(_total, [], labels, examples, class_weights)
+    )
+
+
+def _total(labels: jax.Array, examples: Examples, class_weights: jax.Array | None) -> jax.Array:
+    dtype = accumulation_dtype(
+        *(w.dtype for w in (examples.weights, class_weights) if w is not None)
+    )
+    live, weight = examples.live(labels), None
+    if class_weights is not None:
+        weight = class_weights.astype(dtype).at[labels.astype(jnp.int32)].get(mode="clip")
+        weight *= poison(labels, live, len(class_weights)).astype(dtype)
+    return examples.total(labels.shape, dtype, live, weight)

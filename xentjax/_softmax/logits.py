@@ -1,0 +1,122 @@
+"""Logits together with everything needed to read them, a block of classes at a time."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from xentjax._core.arithmetic import keep
+from xentjax._core.dtypes import accumulation_dtype
+
+
+def _static(default: Any) -> Any:
+    return dataclasses.field(default=default, metadata={"static": True})
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Logits:
+    """A recipe for the float32 scores that go into the softmax.
+
+    The schedules slice the recipe and follow it inside their own kernels, so no float32 copy of
+    the logits is ever stored. Each array is a scalar or has the rank of `values`.
+    """
+
+    values: jax.Array
+    ids: jax.Array  # each class's id
+    live: jax.Array | None = None  # a dropped example reads as zeros, whatever it holds
+    class_mask: jax.Array | None = None
+    softcap: jax.Array | None = None
+    shift: jax.Array | None = None  # subtracted before `temperature` divides
+    temperature: jax.Array | None = None
+    labels: jax.Array | None = None
+    targets: jax.Array | None = None
+    class_weights: jax.Array | None = None
+    smoothed: bool = _static(False)
+    axis: int = _static(0)
+    axis_name: Any = _static(None)
+
+    @property
+    def dtype(self) -> np.dtype:
+        return accumulation_dtype(self.values.dtype)
+
+    def scores(self) -> jax.Array:
+        """The softmax's input, with `-inf` for a dropped class."""
+        z = self.values.astype(self.dtype)
+        if self.softcap is not None or self.temperature is not None:
+            # What is dropped or infinite must stay out of the options' own derivatives.
+            plain = ~jnp.isinf(z)
+            for mask in (self.live, self.class_mask):
+                plain = plain if mask is None else plain & mask
+            z = jnp.where(plain, self._rescale(jnp.where(plain, z, 0)), z)
+        if self.class_mask is not None:
+            z = jnp.where(self.class_mask, z, -jnp.inf)
+        return keep(self.live, z)
+
+    def _rescale(self, z: jax.Array) -> jax.Array:
+        if self.softcap is not None:
+            return self.softcap * _tanh(z / self.softcap)
+        assert self.shift is not None
+        assert self.temperature is not None
+        return (z - self.shift) / self.temperature
+
+    def weightings(self, scores: jax.Array) -> dict[str, jax.Array]:
+        """The weights on the classes' log-probabilities that the options call for."""
+        present = scores != -jnp.inf
+        weightings = {}
+        if self.targets is not None:
+            targets = keep(self.live, self.targets.astype(self.dtype))
+            misplaced = jax.lax.stop_gradient(jnp.where(targets > 0, targets, 0))
+            weightings["target"] = self._class_weighted(jnp.where(present, targets, misplaced))
+        if self.smoothed:
+            # Tiny weights keep the sums finite when logits are masked with `finfo.min`.
+            uniform = jnp.where(present, self.dtype.type(2.0**-24), 0)
+            weightings["prior"] = self._class_weighted(uniform)
+            if self.class_weights is not None:
+                weightings["uniform"] = uniform
+        return weightings
+
+    def _class_weighted(self, weights: jax.Array) -> jax.Array:
+        return weights if self.class_weights is None else weights * self.class_weights
+
+    def is_label(self) -> jax.Array:
+        return self.ids == self.labels
+
+    def replace(self, **changes: Any) -> Self:
+        return dataclasses.replace(self, **changes)
+
+
+def view(
+    tree: Any, axis: int, cut: Callable[[jax.Array], jax.Array], shape: tuple[int, ...]
+) -> Any:
+    """Applies `cut` to each array that has a class axis, and splits that axis into `shape`."""
+
+    def one(array: jax.Array) -> jax.Array:
+        if array.ndim == 0:
+            return array
+        if array.shape[axis] == 1:
+            return jnp.expand_dims(array, tuple(range(axis + 1, axis + len(shape))))
+        return cut(array).reshape((*array.shape[:axis], *shape, *array.shape[axis + 1 :]))
+
+    return jax.tree.map(one, tree)
+
+
+def full_shape(tree: Any) -> tuple[int, ...]:
+    """The shape that the arrays in `tree` broadcast to."""
+    return jnp.broadcast_shapes(*(leaf.shape for leaf in jax.tree.leaves(tree)))
+
+
+@jax.custom_jvp
+def _tanh(x: jax.Array) -> jax.Array:
+    return jnp.tanh(x)
+
+
+@_tanh.defjvp
+def _tanh_jvp(primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> tuple[jax.Array, jax.Array]:
+    # JAX's own slope, 1 − tanh², is exactly zero from |x| = 9 on.
+    (x,), (dx,) = primals, tangents
+    e = jnp.exp(-2 * jnp.where(x > 0, x, -x))
+    return _tanh(x), 4 * e / jnp.square(1 + e) * dx
