@@ -55,6 +55,20 @@ def source_text(site: Site) -> str:
 
 
 def _at_birth(origin: Origin) -> Cause:
+    cause = _from_values(origin)
+    frame = origin.site.library_frame if origin.site else None
+    if frame and frame.in_loss and cause.name in ("constant", "log", "division"):
+        return Cause(
+            "infinity",
+            "An example has no finite loss",
+            "Its label is on a masked class, or all its classes are masked, by class_mask= or by "
+            "logits of -inf.",
+            "Check the masks against the labels, and drop such examples with where=.",
+        )
+    return cause
+
+
+def _from_values(origin: Origin) -> Cause:
     if origin.kind != "operation" or origin.site is None:
         return _given(origin)
     if origin.index:
@@ -75,14 +89,6 @@ def _given(origin: Origin) -> Cause:
             "weight or optimizer state, an earlier step broke it: resume from a checkpoint that "
             "`xentjax check` passes, with the optimizer inside xentjax.skip_nonfinite.",
         )
-    frame = origin.site.library_frame if origin.site else None
-    if frame and frame.in_xentjax:
-        return Cause(
-            "constant",
-            "xentjax marked an input as invalid",
-            "A loss has no value for an example whose classes are all masked, or whose label is.",
-            "Check the masks, and drop such examples with where=.",
-        )
     return Cause(
         "constant",
         "A constant is not finite",
@@ -96,11 +102,11 @@ def _given(origin: Origin) -> Cause:
 def _label(origin: Origin) -> Cause:
     assert origin.index is not None
     value, classes = origin.index
-    valid = f"from 0 to {classes - 1}" if classes else "from 0 to the number of classes less one"
+    valid = "between 0 and 1" if classes is None else f"a whole number from 0 to {classes - 1}"
     return Cause(
         "label",
         f"A label or index is out of range: {value}",
-        f"It must be a whole number {valid}, and one that is not gives NaN.",
+        f"It must be {valid}, and one that is not gives NaN.",
         f"If {value} marks examples to leave out, pass ignore_index={value} to a xentjax loss. "
         "Otherwise check the number of classes, and that labels count from 0. A mask of 0 and 255 "
         "needs `mask > 0`.",

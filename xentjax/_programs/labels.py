@@ -7,15 +7,18 @@ import numpy as np
 
 from xentjax._programs.sites import Site
 
+# Their operands are the labels, which are live and, for class ids, the number of classes.
+_CHECKS = ("_flag_bad_labels", "_flag_bad_targets")
+
 
 class BadIndex(NamedTuple):
     value: int | float
-    classes: int | None
+    classes: int | None  # None for a binary target
 
 
 def is_label_check(site: Site) -> bool:
-    """Whether this is the call in which xentjax's losses turn a bad label into NaN."""
-    return site.operation == "jit" and site.eqn.params["name"] == "_flag_bad_labels"
+    """Whether this is a call in which xentjax's losses turn a bad label into NaN."""
+    return site.operation == "jit" and site.eqn.params["name"] in _CHECKS
 
 
 def bad_index(site: Site, operands: Sequence[Any], entries: np.ndarray) -> BadIndex | None:

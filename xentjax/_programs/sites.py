@@ -18,6 +18,7 @@ _JAX = os.path.dirname(jax.__file__) + os.sep
 _HERE = os.path.dirname(__file__) + os.sep
 _XENTJAX = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _EXAMPLES = _XENTJAX + "examples" + os.sep
+_LOSSES = (_XENTJAX + "_losses" + os.sep, _XENTJAX + "_softmax" + os.sep)
 _PYTHON = (sysconfig.get_path("stdlib") + os.sep, "<frozen ")
 _LIBRARIES = (_JAX, _XENTJAX, os.path.dirname(optax.__file__) + os.sep)
 
@@ -34,6 +35,10 @@ class Frame(NamedTuple):
     @property
     def in_xentjax(self) -> bool:
         return self.file.startswith(_XENTJAX) and not self.file.startswith(_EXAMPLES)
+
+    @property
+    def in_loss(self) -> bool:
+        return self.file.startswith(_LOSSES)
 
     @property
     def installed_path(self) -> str | None:

@@ -1,0 +1,20 @@
+"""Read the dtypes in a lowered program."""
+
+import re
+
+import jax
+
+MATMULS = "dot_general|convolution"
+
+
+def operand_dtypes(text, operations):
+    """For each of the `operations` in StableHLO `text`, the set of dtypes on its line."""
+    lines = re.findall(rf'= "?stablehlo\.(?:{operations})\b.*', text)
+    return [set(re.findall(r"[<x](b?f\d+)>", line)) for line in lines]
+
+
+def dtypes_of(operations, fun, *args):
+    """All the dtypes that the `operations` of `fun` take or give."""
+    found = operand_dtypes(jax.jit(fun).lower(*args).as_text(), operations)
+    assert found, f"the program has no {operations}"
+    return set().union(*found)

@@ -1,0 +1,358 @@
+"""Each rule of `autocast`, checked in the lowered program or against NumPy."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from jax import lax
+
+import xentjax
+from tests.programs.lowering import MATMULS, dtypes_of, operand_dtypes
+
+FLOAT16 = xentjax.Policy.from_name("mixed_float16")
+BFLOAT16 = xentjax.Policy.from_name("mixed_bfloat16")
+mixed = partial(xentjax.autocast, policy=FLOAT16)
+both = pytest.mark.parametrize("policy", [FLOAT16, BFLOAT16], ids=["float16", "bfloat16"])
+
+W, X = np.random.default_rng(0).normal(size=(2, 4, 4)).astype(np.float32)
+EYE = np.eye(4, dtype=np.float32)
+
+
+def rounded(x, dtype=np.float16):
+    return np.asarray(x).astype(dtype).astype(np.float64)
+
+
+def layer(w, x):
+    return jnp.tanh(jnp.matmul(x, w))
+
+
+def loss(w, x):
+    return layer(w, layer(w, x)).sum()
+
+
+def convolve(x, kernel):
+    return lax.conv(x, kernel, (1,), "VALID")
+
+
+@both
+def test_a_matmul_rounds_its_operands_and_its_result(policy):
+    half = policy.compute_dtype
+    result = xentjax.autocast(jnp.matmul, policy)(X, W)
+    assert result.dtype == np.float32
+    np.testing.assert_array_equal(result, rounded(rounded(X, half) @ rounded(W, half), half))
+
+
+@both
+@pytest.mark.parametrize("fun", [lambda x, w: jnp.matmul(x[..., 0], w[..., 0].T), convolve])
+def test_both_passes_accumulate_in_float32(policy, fun):
+    """Counting in half precision sticks at 2048 or at 256."""
+    fun = xentjax.autocast(fun, policy)
+    wide, tall = np.ones((2, 8192, 1), np.float32), np.ones((8192, 2, 1), np.float32)
+    np.testing.assert_array_equal(jax.jit(fun)(wide, wide), 8192)
+    grad = jax.jit(jax.grad(lambda x, w: fun(x, w).sum(), 1))(tall, tall[:2])
+    np.testing.assert_array_equal(grad, 8192)
+
+
+@pytest.mark.parametrize(
+    "fun",
+    [
+        lambda np, y: np.sum(np.broadcast_to(y, (100, 4, 4))),
+        lambda np, y: np.mean(y * y),
+        lambda np, y: np.var(y * np.arange(4)),
+        lambda np, y: np.cumsum(np.tile(y, 100)),
+        lambda np, y: np.log(np.exp(y / 10)),
+        lambda np, y: np.sqrt(y**4),
+        lambda np, y: 1 / y / y / y,
+        lambda np, y: np.linalg.norm(y),
+        lambda np, y: np.vdot(y, y),
+        lambda np, y: np.linalg.matrix_power(y, 3),
+        lambda np, y: np.linalg.cholesky(y + 1e-3 * np.eye(4) + 300 * np.eye(4)),
+        lambda np, y: np.log(y - y + 1e-12),
+        lambda np, y: np.log(np.maximum(-y, 1e-12)),
+        lambda np, y: np.where(y > 0, -1e9, y),
+    ],
+)
+def test_what_float16_cannot_hold_is_computed_in_float32(fun):
+    y = np.full((4, 4), 300, np.float32)
+    result = jax.jit(mixed(lambda y: fun(jnp, y @ EYE)))(y)
+    np.testing.assert_allclose(result, fun(np, y.astype(np.float64)), rtol=1e-5)
+
+
+def test_sums_are_widened_even_if_traced_in_float16():
+    def fun(x):
+        return (x * x).sum() / x.size / 100, (x.sum() / 1e3).astype(jnp.float32)
+
+    x = np.full(1000, 300, np.float16)
+    assert np.isinf(jax.jit(fun)(x)).all()
+    first, second = jax.jit(mixed(fun))(x)
+    assert (first, first.dtype, second, second.dtype) == (900, np.float16, 300, np.float32)
+
+
+def test_a_fully_masked_row_stays_finite():
+    def attend(x, mask):
+        return jax.nn.softmax(jnp.where(mask, x @ x.T, jnp.finfo(x.dtype).min))
+
+    np.testing.assert_array_equal(jax.jit(mixed(attend))(X, np.zeros((4, 4), bool)), 0.25)
+
+
+def test_cheap_operations_between_matmuls_are_in_half_precision():
+    def fun(w, x):
+        y = jax.nn.relu(jax.nn.standardize(x @ w))
+        pooled = lax.reduce_window(y, -jnp.inf, lax.max, (1, 2), (1, 2), "VALID")
+        return jnp.concatenate([pooled, y[:, :2]], axis=1).T @ w
+
+    assert dtypes_of("concatenate|slice|transpose", mixed(fun), W, X) == {"f16"}
+    assert dtypes_of("maximum", mixed(lambda w, x: jax.nn.relu(x @ w)), W, X) == {"f16"}
+    _, pullback = jax.eval_shape(
+        partial(jax.vjp, mixed(lambda w, x: jax.nn.relu(x @ w + 1) @ w)), W, X
+    )
+    assert np.float32 not in {leaf.dtype.type for leaf in jax.tree.leaves(pullback) if leaf.ndim}
+
+
+CHEAP = [
+    lambda np, y: np.maximum(y, 0),
+    lambda np, y: np.minimum(y, 0.1),
+    lambda np, y: np.where(EYE > 0, 1e-3, y),
+    lambda np, y: np.concatenate([y[2:], -y[:2]]).T,
+    lambda np, y: np.broadcast_to(y.max(axis=0), (4, 4)),
+    lambda np, y: y * 3,
+]
+
+
+@settings(max_examples=12)
+@given(st.lists(st.sampled_from(CHEAP), max_size=5), st.booleans())
+def test_only_matmuls_round(steps, ends_in_matmul):
+    def chain(np, y):
+        for step in steps:
+            y = step(np, y)
+        return y
+
+    def fun(x):
+        y = chain(jnp, x @ EYE)
+        return y @ EYE if ends_in_matmul else y
+
+    expected = chain(np, rounded(X).astype(np.float32))
+    expected = rounded(expected) if ends_in_matmul else expected
+    np.testing.assert_allclose(jax.jit(mixed(fun))(X), expected, rtol=3e-7)
+
+
+@pytest.mark.parametrize(
+    "repeat",
+    [
+        lambda y: jnp.broadcast_to(y, (5000, 4)),
+        lambda y: y[np.zeros(5000, int)],
+        lambda y: jnp.maximum(y, jnp.full((5000, 4), -8.0)),
+        lambda y: lax.map(lambda _: y[0], jnp.arange(5000)),
+    ],
+)
+def test_gradients_are_summed_in_float32(repeat):
+    fun = xentjax.autocast(lambda x: (repeat(x @ EYE) @ EYE).sum(), BFLOAT16)
+    np.testing.assert_array_equal(jax.jit(jax.grad(fun))(X[:1]), rounded(5000, jnp.bfloat16))
+
+
+def test_a_gradient_with_cancelling_terms_is_rounded_once():
+    def fun(x):
+        return optax.softmax_cross_entropy_with_integer_labels(x @ EYE, np.zeros(1, int)).sum()
+
+    logits = np.array([[12.0, 7, 6, 0]], np.float32)
+    expected = np.exp(logits.astype(float)) / np.exp(logits.astype(float)).sum() - EYE[0]
+    np.testing.assert_allclose(jax.grad(xentjax.autocast(fun, BFLOAT16))(logits), expected, 2**-8)
+
+
+def test_other_dtypes_and_the_users_casts_are_untouched(x64):
+    def fun(x, key):
+        integers = jnp.full((2, 2), 4097) @ jnp.ones((2, 2), int)
+        double = x.astype(jnp.float64)
+        cast = (x * 3).astype(jnp.bfloat16).astype(jnp.float32)
+        return integers, double @ double, cast, jax.random.normal(key, (2,), jnp.float32), x > 0
+
+    key = jax.random.key(0)
+    results, expected = jax.jit(mixed(fun))(X, key), jax.jit(fun)(X, key)
+    jax.tree.map(partial(np.testing.assert_array_equal, strict=True), results, expected)
+
+
+def test_an_unknown_operation_gets_its_traced_dtype():
+    bits = mixed(lambda x: lax.bitcast_convert_type(jnp.matmul(x, EYE), jnp.uint32))(X)
+    np.testing.assert_array_equal(bits, rounded(X).astype(np.float32).view(np.uint32))
+
+
+def test_an_explicit_precision_is_kept_but_a_default_is_not():
+    assert dtypes_of(MATMULS, mixed(partial(jnp.matmul, precision="highest")), X, W) == {"f32"}
+    with jax.default_matmul_precision("highest"):
+        assert dtypes_of(MATMULS, mixed(jnp.matmul), X, W) == {"f16"}
+
+
+def in_shard_map(fun, axis_type=jax.sharding.AxisType.Auto):
+    mesh = jax.make_mesh((2,), ("data",), axis_types=(axis_type,))
+    specs = {"in_specs": (jax.P(), jax.P("data")), "out_specs": jax.P()}
+    return jax.shard_map(lambda w, x: lax.psum(fun(w, x), "data"), mesh=mesh, **specs)
+
+
+def with_custom_jvp(fun):
+    custom = jax.custom_jvp(fun)
+    custom.defjvp(lambda primals, tangents: jax.jvp(fun, primals, tangents))
+    return custom
+
+
+def with_custom_vjp(fun):
+    custom = jax.custom_vjp(fun)
+    custom.defvjp(lambda *args: jax.vjp(fun, *args), lambda pullback, g: pullback(g))
+    return custom
+
+
+TRANSFORMS = {
+    "jit": jax.jit,
+    "checkpoint": jax.checkpoint,
+    "vmap": lambda f: lambda w, x: jax.vmap(f, (None, 0))(w, x).sum(),
+    "scan": lambda f: lambda w, x: lax.scan(lambda s, x: (s + f(w, x), x @ x), 0.0, x)[0],
+    "cond": lambda f: lambda w, x: lax.cond(x[0, 0] < 9, f, lambda w, x: x.sum(), w, x),
+    "shard_map": in_shard_map,
+    "custom_jvp": with_custom_jvp,
+    "custom_vjp": with_custom_vjp,
+}
+ORDERS = {
+    "outside": lambda t: mixed(jax.value_and_grad(t(loss))),
+    "between": lambda t: jax.value_and_grad(mixed(t(loss))),
+    "inside": lambda t: jax.value_and_grad(t(mixed(loss))),
+}
+
+
+def exact_value_and_grad(w, x):
+    w, x = w.astype(np.float64), x.astype(np.float64)
+    hidden = np.tanh(x @ w)
+    out = np.tanh(hidden @ w)
+    slope = 1 - out**2
+    return out.sum(), hidden.T @ slope + x.T @ (slope @ w.T * (1 - hidden**2))
+
+
+@pytest.mark.parametrize("order", ORDERS)
+@pytest.mark.parametrize("transform", TRANSFORMS)
+def test_it_composes(transform, order, strict):
+    lowered = jax.jit(ORDERS[order](TRANSFORMS[transform])).lower(W, X)
+    assert set().union(*operand_dtypes(lowered.as_text(), MATMULS)) == {"f16"}
+    assert set().union(*operand_dtypes(lowered.as_text(), "tanh")) == {"f32"}
+    for result, exact in zip(lowered.compile()(W, X), exact_value_and_grad(W, X), strict=True):
+        assert result.dtype == np.float32
+        np.testing.assert_allclose(result, exact, atol=2e-3 * np.abs(exact).max())
+
+
+def test_while_loops_and_forward_mode():
+    def fun(w, x):
+        return lax.while_loop(lambda c: c[0] < 2, lambda c: (c[0] + 1, layer(w, c[1])), (0, x))[1]
+
+    slope = jax.jacfwd(lambda w: mixed(fun)(w, X).sum())
+    assert dtypes_of(MATMULS, slope, W) == {"f16"}
+    np.testing.assert_allclose(jax.jit(slope)(W), exact_value_and_grad(W, X)[1], atol=1e-2)
+
+
+@pytest.mark.parametrize("inside", [True, False])
+def test_a_loss_scale_saves_small_gradients(inside):
+    def tiny(w, x):
+        return 1e-9 * loss(w, x)
+
+    scaled = xentjax.scaled_value_and_grad
+    step = jax.jit(scaled(mixed(tiny)) if inside else mixed(scaled(tiny)))
+    _, grad, _ = step(xentjax.LossScale.static(2.0**24), W, X)
+    np.testing.assert_allclose(grad * 1e9, exact_value_and_grad(W, X)[1], atol=1e-2)
+    np.testing.assert_array_equal(step(xentjax.LossScale.static(1.0), W, X)[1], 0)
+
+
+def test_custom_rules_are_kept():
+    straight_through = jax.custom_jvp(lambda y, steps: (jnp.round(y), steps + 1))
+    straight_through.defjvp(
+        lambda p, t: (straight_through(*p), (t[0], np.zeros((), jax.dtypes.float0)))
+    )
+    reverse = jax.custom_vjp(lambda y, unused: (y, unused * 2, y.argmax()))
+    reverse.defvjp(lambda y, u: (reverse(y, u), None), lambda _, g: (-g[0], g[1]))
+
+    def fun(x):
+        return reverse(straight_through(x @ EYE, 1)[0], x)[0].sum()
+
+    np.testing.assert_array_equal(jax.grad(mixed(fun))(X), -1)
+    hessian = jax.hessian(mixed(lambda x: jax.nn.softplus(x @ EYE).sum()))(np.zeros(4, np.float32))
+    np.testing.assert_array_equal(hessian, EYE / 4)
+
+
+@pytest.mark.parametrize("outside", [True, False])
+def test_full_precision_covers_both_passes_of_its_region_only(outside):
+    def fun(w, x):
+        return xentjax.full_precision(jax.jit(layer))(w, layer(w, x)).sum()
+
+    step = mixed(jax.value_and_grad(fun)) if outside else jax.value_and_grad(mixed(fun))
+    found = operand_dtypes(jax.jit(step).lower(W, X).as_text(), MATMULS)
+    assert (found.count({"f32"}), found.count({"f16"})) == (3, 2)
+
+
+def test_the_float32_policy_changes_nothing():
+    assert xentjax.autocast(loss, xentjax.Policy.from_name("float32")) is loss
+
+
+def test_arguments_and_results_of_any_kind():
+    def fun(x, size, *, name, train):
+        return {
+            "y": getattr(jnp, name)(x, x)[:size] if train else x,
+            "name": name,
+            "one": jnp.ones(()),
+        }
+
+    result = mixed(fun)(EYE, 2, name="matmul", train=True)
+    np.testing.assert_array_equal(result["y"], EYE[:2])
+    assert result["name"] == "matmul"
+    assert isinstance(result["one"], jax.Array)
+
+
+def test_an_eager_call_reuses_its_compilations(caplog):
+    fun = mixed(jax.jit(lambda x: jax.nn.relu(x @ x)))
+    fun(X)
+    with jax.log_compiles():
+        fun(X)
+    assert "Compiling" not in caplog.text
+
+
+def test_nnx_variables_are_updated_in_place():
+    norm = nnx.BatchNorm(4, momentum=0.5, rngs=nnx.Rngs(0))
+    mixed(norm)(X)
+    mixed(lambda x, norm: norm(x))(X, norm=norm)
+    assert norm.mean[...].dtype == np.float32
+    np.testing.assert_allclose(norm.mean[...], 0.75 * X.mean(axis=0), rtol=1e-5)
+    with pytest.raises(ValueError, match="not add"):
+        mixed(lambda norm: setattr(norm, "seen", nnx.Intermediate(X)))(norm)
+
+
+def test_diagnose_still_names_the_line():
+    @jax.jit
+    def fun(x):
+        scores = x @ x.T
+        return jax.nn.softmax(scores)
+
+    fault = xentjax.diagnose(mixed(fun), np.full((2, 8), 100, np.float32)).faults[0]
+    assert (fault.cause, fault.file, fault.source) == ("overflow", __file__, "scores = x @ x.T")
+
+
+@both
+@pytest.mark.parametrize("platform", ["cuda", "tpu"])
+def test_it_lowers_for_accelerators(platform, policy):
+    def fun(w, x):
+        y = jax.nn.relu(convolve(x[None], w[..., None]))[0]
+        return lax.scan(lambda y, _: (jax.checkpoint(layer)(w, y), None), y, length=2)[0].sum()
+
+    step = jax.jit(jax.grad(xentjax.autocast(fun, policy)))
+    text = jax.export.export(step, platforms=[platform])(W, X).mlir_module()
+    half = {"f16" if policy is FLOAT16 else "bf16"}
+    assert operand_dtypes(text, "convolution") == [half] * 2
+    assert operand_dtypes(text, "dot_general") == [half] * 4
+
+
+def test_misuse_is_named():
+    with pytest.raises(TypeError, match="from_name"):
+        xentjax.autocast(loss, "mixed_float16")
+    with pytest.raises(TypeError, match="takes a function"):
+        xentjax.autocast(X, FLOAT16)
+    with pytest.raises(TypeError, match="takes a function"):
+        xentjax.full_precision(X)

@@ -1,0 +1,193 @@
+"""Replay a program in mixed precision.
+
+A value may be held in another dtype than it was traced with. Each equation casts its operands to
+the dtype that its rule asks for.
+"""
+
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import ClosedJaxpr, JaxprEqn
+
+from xentjax._programs import derivatives, rules, walker
+from xentjax._programs.rules import Rule, dtype_of, is_adjustable
+from xentjax._programs.walker import Program
+
+_FLOAT32 = np.dtype(np.float32)
+
+
+@dataclass(frozen=True)
+class Rewriter:
+    half: np.dtype
+    keep_matmuls: bool = False
+    differentiated: bool = True  # false where a custom rule supplies the derivative
+    # Handing JAX the same jaxpr again lets it reuse a compilation.
+    cache: weakref.WeakKeyDictionary[Any, Any] = field(default_factory=weakref.WeakKeyDictionary)
+
+    def run(
+        self, program: Program, args: Sequence[Any], dtypes: Sequence[Any] | None = None
+    ) -> list[Any]:
+        """The results of `program`, in `dtypes` or else as traced. A dtype of None is any."""
+        jaxpr = walker.opened(program)
+        dtypes = _traced(jaxpr.outvars) if dtypes is None else dtypes
+        wanted = [dtype is not None and dtype == self.half for dtype in dtypes]
+        narrow = rules.narrow_variables(jaxpr, wanted, self.keep_matmuls)
+        # Widened once for all its readers, a value has their gradients summed in float32.
+        widened = rules.shared_variables(jaxpr) - narrow if self.differentiated else set()
+
+        def held(variables: Sequence[Any], values: Sequence[Any]) -> list[Any]:
+            return _cast(values, [_FLOAT32 if var in widened else None for var in variables])
+
+        def visit(eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
+            with walker.source_of(eqn):
+                results = self._apply(eqn, operands, [var in narrow for var in eqn.outvars])
+                return held(eqn.outvars, results)
+
+        results = walker.walk(program, held(jaxpr.invars, args), visit, lambda value, *_: value)
+        return _cast(results, dtypes)
+
+    def _apply(self, eqn: JaxprEqn, operands: list[Any], narrow: list[bool]) -> list[Any]:
+        match rules.rule_for(eqn, self.keep_matmuls):
+            case Rule.MATMUL:
+                # XLA accumulates in float32 regardless. Asking for a float32 result would make
+                # the cotangent float32, and with it the backward pass's matmuls.
+                return _bind_in(self.half, eqn, operands)
+            case Rule.WIDE:
+                return _bind_in(_FLOAT32, eqn, operands)
+            case Rule.CHEAP:
+                return _bind_in(self._cheapest(eqn, operands, narrow), eqn, operands)
+            case Rule.REPEAT:
+                dtype = self._cheapest(eqn, operands, narrow)
+                return _cast(_bind_in(_FLOAT32, eqn, operands), [dtype])
+            case Rule.AS_HELD:
+                return walker.bind(eqn, operands)
+            case Rule.NO_CAST:
+                same = _dtypes(operands) == _traced(eqn.outvars)
+                return walker.bind(eqn, operands) if same else operands
+            case Rule.CALL:
+                return self._inside(eqn)._call(eqn, operands, narrow)
+            case Rule.CONTROL:
+                return getattr(self._inside(eqn), f"_{eqn.primitive.name}")(eqn, operands)
+            case Rule.AS_TRACED:
+                return walker.bind(eqn, _cast(operands, _traced(eqn.invars)))
+
+    def _cheapest(self, eqn: JaxprEqn, operands: list[Any], narrow: list[bool]) -> np.dtype:
+        """Half precision if the results will be rounded anyway, or the operands already are."""
+        floats = [(a, x) for a, x in zip(eqn.invars, operands, strict=True) if rules.is_float(a)]
+        if all(narrow):
+            return self.half
+        for dtype in self.half, dtype_of(floats[0][0]):
+            if all(jax.typeof(x).dtype == dtype or rules.is_exact_in(a, dtype) for a, x in floats):
+                return dtype
+        return _FLOAT32
+
+    def _inside(self, eqn: JaxprEqn) -> "Rewriter":
+        return replace(self, keep_matmuls=True) if rules.keeps_matmuls(eqn) else self
+
+    def _rewritten(
+        self, program: Program, inputs: Sequence[Any], outputs: Sequence[Any] | None = None
+    ) -> Program:
+        """`program`, taking the dtypes `inputs` and giving `outputs`."""
+        key = (self.keep_matmuls, self.differentiated, *map(str, [*inputs, outputs]))
+        known = self.cache.setdefault(program, {})
+        if key not in known:
+            avals = [
+                var.aval.update(dtype=dtype) if is_adjustable(dtype) else var.aval
+                for var, dtype in zip(walker.opened(program).invars, inputs, strict=True)
+            ]
+            closed: ClosedJaxpr = jax.make_jaxpr(lambda *xs: self.run(program, xs, outputs))(*avals)
+            known[key] = walker.like(program, closed)
+        return known[key]
+
+    def _call(self, eqn: JaxprEqn, operands: list[Any], narrow: list[bool]) -> list[Any]:
+        rounded = rules.narrow_operands(eqn, narrow, self.keep_matmuls)
+        inputs = [
+            self.half if rounds or rules.is_exact_in(atom, self.half) else None
+            for atom, rounds in zip(eqn.invars, rounded, strict=True)
+        ]
+        operands = _cast(operands, inputs)
+        outputs = [self.half if rounds else None for rounds in narrow]
+        if eqn.primitive.name in ("jit", "remat2"):
+            body = self._rewritten(walker.callee(eqn), _dtypes(operands), outputs)
+            return walker.bind(eqn, operands, jaxpr=body)
+        return self._custom(eqn, _dtypes(operands), outputs)(*operands)
+
+    def _custom(self, eqn: JaxprEqn, inputs: list[Any], outputs: list[Any]) -> Callable[..., Any]:
+        plain = replace(self, differentiated=False)
+        body = plain._rewritten(walker.callee(eqn), inputs, outputs)
+        if eqn.primitive.name == "custom_vjp_call":
+            return derivatives.with_vjp_rule(eqn, body, self.run, inputs)
+        # A loss widens just its tangents, and so needs no float32 copy of the logits.
+        replay = plain.run if self.keep_matmuls else self.run
+        return derivatives.with_jvp_rule(eqn, body, replay, wide_tangents=self.keep_matmuls)
+
+    def _scan(self, eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
+        # A constant's gradient is summed over the iterations, so it is held like the carry.
+        consts, carry, xs = walker.scan_operands(eqn, _traced(eqn.invars))
+        consts = consts if self.differentiated else [None] * len(consts)
+        operands = _cast(operands, [*consts, *carry, *[None] * len(xs)])
+        outputs = carry + [None] * (len(eqn.outvars) - len(carry))
+        body = self._rewritten(eqn.params["jaxpr"], _dtypes(operands), outputs)
+        return walker.bind(eqn, operands, jaxpr=body)
+
+    def _while(self, eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
+        test_consts, body_consts, carry = walker.while_operands(eqn, operands)
+        carry = _cast(carry, _traced(eqn.outvars))
+        return walker.bind(
+            eqn,
+            test_consts + body_consts + carry,
+            cond_jaxpr=self._rewritten(eqn.params["cond_jaxpr"], _dtypes(test_consts + carry)),
+            body_jaxpr=self._rewritten(eqn.params["body_jaxpr"], _dtypes(body_consts + carry)),
+        )
+
+    def _cond(self, eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
+        inputs = _dtypes(operands[1:])
+        branches = tuple(self._rewritten(branch, inputs) for branch in eqn.params["branches"])
+        return walker.bind(eqn, operands, branches=branches)
+
+    def _shard_map(self, eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
+        params = eqn.params
+        mapped = jax.shard_map(
+            lambda *xs: tuple(self.run(params["jaxpr"], xs, [None] * len(eqn.outvars))),
+            mesh=params["mesh"],
+            in_specs=tuple(params["in_specs"]),
+            out_specs=tuple(params["out_specs"]),
+            axis_names=params["newly_manual_axes"],
+            check_vma=params["check_vma"],
+        )
+        with eqn.ctx.manager:
+            return list(mapped(*operands))
+
+
+def _bind_in(dtype: np.dtype, eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
+    changes: dict[str, Any] = {}
+    if "preferred_element_type" in eqn.params:
+        changes["preferred_element_type"] = dtype
+        if dtype != _FLOAT32 or dtype_of(eqn.invars[0]) != _FLOAT32:
+            changes["precision"] = None  # it may name an algorithm for the traced dtype
+    if eqn.params.get("out_dtype") is not None:
+        changes["out_dtype"] = dtype
+    return walker.bind(eqn, _cast(operands, [dtype] * len(operands)), **changes)
+
+
+def _cast(values: Sequence[Any], dtypes: Sequence[Any]) -> list[Any]:
+    """Each value in its dtype, if both are among those that `autocast` adjusts."""
+    return [
+        jax.lax.convert_element_type(value, new)
+        if is_adjustable(old) and is_adjustable(new) and old != new
+        else value
+        for value, old, new in zip(values, _dtypes(values), dtypes, strict=True)
+    ]
+
+
+def _dtypes(values: Sequence[Any]) -> list[Any]:
+    avals = map(jax.typeof, values)
+    return [aval.dtype if type(aval) is jax.core.ShapedArray else None for aval in avals]
+
+
+def _traced(atoms: Sequence[Any]) -> list[Any]:
+    return [dtype_of(atom) for atom in atoms]
