@@ -45,10 +45,11 @@ def dither(count: Array, stream: int) -> Array:
 
 
 def store_as(x: Array, dtype: DTypeLike, bits: Array) -> Array:
-    """`x` cast to `dtype`. A half dtype is rounded to stochastically, and saturates."""
-    if not is_half(dtype):
-        return x.astype(dtype)
-    return _round_stochastically(saturate(x, dtype).astype(jnp.float32), dtype, bits).astype(dtype)
+    """`x` cast to `dtype`, saturating. A half dtype is rounded to stochastically."""
+    x = saturate(x, dtype)
+    if is_half(dtype):
+        x = _round_stochastically(x.astype(jnp.float32), dtype, bits)
+    return x.astype(dtype)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
@@ -74,17 +75,16 @@ _round_stochastically.defjvp(
 
 
 def saturate(x: Array, dtype: DTypeLike) -> Array:
-    """`x` with its finite entries clipped to the range of `dtype`. Infinities stay."""
+    """`x` with its finite entries clipped to the range of `dtype`, if real. Infinities stay."""
     largest = float(jnp.finfo(dtype).max)
-    if largest >= float(jnp.finfo(x.dtype).max):
+    if jnp.iscomplexobj(x) or largest >= float(jnp.finfo(x.dtype).max):
         return x
     return jnp.where(jnp.isinf(x), x, jnp.clip(x, -largest, largest))
 
 
-def is_finite_as(x: Array, dtype: DTypeLike) -> Array:
-    """Which entries of `x` are finite once they are cast to `dtype`."""
+def overflow_as(x: Array, dtype: DTypeLike) -> Array:
+    """An array that is finite exactly where `x`, cast to `dtype`, would be."""
     if dtype not in (jnp.float16, jnp.bfloat16):
-        return jnp.isfinite(x.astype(dtype))
+        return x.astype(dtype)
     info = jnp.finfo(dtype)
-    first_to_overflow = (float(info.max) + 2.0**info.maxexp) / 2
-    return jnp.abs(x.astype(jnp.float32)) < first_to_overflow
+    return lax.reduce_precision(x.astype(jnp.float32), info.nexp, info.nmant)

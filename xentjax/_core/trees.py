@@ -69,3 +69,13 @@ def path_name(path: tuple[Any, ...]) -> str:
     if len(path) > 1 and path[-1] == jax.tree_util.GetAttrKey("value"):
         path = path[:-1]
     return jax.tree_util.keystr(path, simple=True, separator="/")
+
+
+def named_leaves(tree: PyTree) -> dict[str, Any]:
+    """Each leaf under a name of its own."""
+    paths_and_leaves = jax.tree.leaves_with_path(tree)
+    named = {path_name(path): leaf for path, leaf in paths_and_leaves}
+    if len(named) == len(paths_and_leaves):
+        return named
+    # Short names can collide, as in {"a/b": x, "a": {"b": y}}. JAX's own never do.
+    return {jax.tree_util.keystr(path): leaf for path, leaf in paths_and_leaves}

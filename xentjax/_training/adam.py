@@ -14,6 +14,7 @@ from xentjax._core.trees import PyTree, inert_zeros, map_unzipped
 from xentjax._training import moments
 from xentjax._training.adam_settings import Settings
 from xentjax._training.compensation import compensate, init_residuals
+from xentjax._training.gating import GatedUpdate
 
 ScalarOrSchedule: TypeAlias = ArrayLike | Callable[[Array], ArrayLike]
 
@@ -172,13 +173,16 @@ def _transformation(
             residual=init_residuals(params, settings.residual_dtype) if compensated else None,
         )
 
-    def update(
-        grads: PyTree, state: AdamState, params: PyTree = None, **extra_args: Any
+    def update_if(
+        live: Array | None, grads: PyTree, state: AdamState, params: PyTree
     ) -> tuple[PyTree, AdamState]:
         count = optax.safe_increment(state.count)
         shared = settings.coefficients(count)
         rate = _value_at(learning_rate, state.count)
-        decays = _decay_rates(_value_at(weight_decay, state.count), mask, params)
+        decays = _decay_rates(_value_at(weight_decay, state.count), mask, grads, params)
+
+        def if_live(new: Array, old: Array) -> Array:
+            return new if live is None else jnp.where(live, new, old)
 
         def update_leaf(
             grad: Any, mu: Any, sqrt_nu: Any, residual: Any, param: Any, decay: Any
@@ -186,18 +190,19 @@ def _transformation(
             if grad is None or mu is None:
                 nothing = None if grad is None else inert_zeros(grad if param is None else param)
                 return nothing, mu, sqrt_nu, residual
-            direction, mu, sqrt_nu = moments.advance(grad, mu, sqrt_nu, count, shared)
+            direction, mu, sqrt_nu = moments.advance(grad, mu, sqrt_nu, count, shared, live)
             step = _step(direction, rate, decay, param, residual)
             if residual is not None:
                 step, rest = compensate(step, residual, param, jnp.result_type(grad))
-                residual = store_as(rest, residual.dtype, dither(count, stream=2))
+                residual = if_live(store_as(rest, residual.dtype, dither(count, 2)), residual)
             return step, mu, sqrt_nu, residual
 
         trees = (state.mu, state.sqrt_nu, state.residual, params, decays)
-        updates, *new_trees = map_unzipped(update_leaf, 4, grads, *trees)
-        return updates, AdamState(count, *new_trees)
+        updates, mu, sqrt_nu, residual = map_unzipped(update_leaf, 4, grads, *trees)
+        count = if_live(count, state.count)
+        return updates, AdamState(count, mu, sqrt_nu, residual if compensated else None)
 
-    return optax.GradientTransformationExtraArgs(init, update)
+    return optax.GradientTransformationExtraArgs(init, GatedUpdate(update_if))
 
 
 def _step(direction: Array, rate: Any, decay: Any, param: Any, residual: Array | None) -> Array:
@@ -215,9 +220,9 @@ def _value_at(setting: Any, count: Array) -> Any:
     return setting(count) if callable(setting) else setting
 
 
-def _decay_rates(weight_decay: Any, mask: Any, params: PyTree) -> PyTree:
+def _decay_rates(weight_decay: Any, mask: Any, grads: PyTree, params: PyTree) -> PyTree:
     """The weight decay of each parameter, with `None` for no decay."""
-    if weight_decay is None:
+    if weight_decay is None or not jax.tree.leaves(grads):
         return None
     if params is None:
         raise ValueError(

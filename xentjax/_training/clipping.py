@@ -49,11 +49,11 @@ def clip_by_global_norm(
     axes: Any = () if axis_name is None else axis_name if is_sequence else (axis_name,)
 
     def update(
-        grads: PyTree, state: optax.EmptyState, params: PyTree = None, **extra_args: Any
+        updates: PyTree, state: optax.EmptyState, params: PyTree = None, **extra_args: Any
     ) -> tuple[PyTree, optax.EmptyState]:
-        leaves = inexact_leaves(grads)
+        leaves = inexact_leaves(updates)
         if not leaves:
-            return grads, state
+            return updates, state
         shift, norm = _shifted_norm(leaves, tuple(axes))
         limit = jnp.asarray(max_norm, norm.dtype)
         fits = (norm / shift <= limit) & jnp.isfinite(norm)
@@ -67,7 +67,7 @@ def clip_by_global_norm(
             clipped = grad.astype(dtype) * first.astype(dtype) * second.astype(dtype)
             return clipped.astype(grad.dtype)
 
-        return map_inexact(clip, grads), state
+        return map_inexact(clip, updates), state
 
     return optax.GradientTransformationExtraArgs(lambda params: optax.EmptyState(), update)
 

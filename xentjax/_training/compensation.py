@@ -92,7 +92,7 @@ def compensate(
 def _compensate(
     step: Array, residual: Array, param: Array, update_dtype: DTypeLike
 ) -> tuple[Array, Array]:
-    start = param.astype(jnp.float32)
+    start = jnp.where(jnp.isinf(param), 0, param).astype(jnp.float32)  # a mask of −inf stays one
     wanted = step.astype(jnp.float32) + residual.astype(jnp.float32)
     update = moved = round_to(start + wanted, param.dtype) - start
     if update_dtype == param.dtype:

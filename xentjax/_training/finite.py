@@ -1,14 +1,19 @@
 """One answer, shared by all devices, to "is everything finite?"."""
 
-from collections.abc import Hashable, Iterable
-from typing import TypeAlias
+from collections.abc import Hashable
+from typing import Any, TypeAlias
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from xentjax._core.trees import PyTree, inexact_leaves
+from xentjax._training.numerics import widen
 
 AxisName: TypeAlias = Hashable | tuple[Hashable, ...] | None
+
+_WORTH_SEVERAL_THREADS = 2**16  # entries
 
 
 def all_finite(tree: PyTree, *, axis_name: AxisName = None) -> Array:
@@ -27,14 +32,40 @@ def all_finite(tree: PyTree, *, axis_name: AxisName = None) -> Array:
         >>> print(xentjax.all_finite({"w": jnp.array([1.0, jnp.inf]), "step": 3}))
         False
     """
-    return all_true((jnp.isfinite(leaf) for leaf in inexact_leaves(tree)), axis_name)
-
-
-def all_true(masks: Iterable[Array], axis_name: AxisName) -> Array:
-    """Whether every entry of every mask is true, on every device along `axis_name`."""
-    result = jnp.array(True)
-    for mask in masks:
-        result &= jnp.all(mask)
+    # Not a chain of `&`, which XLA would copy into every kernel that reads the result.
+    finite = jnp.stack([jnp.array(True), *map(_is_finite, inexact_leaves(tree))]).all()
     if axis_name is None:
-        return result
-    return lax.psum((~result).astype(jnp.int32), axis_name) == 0
+        return finite
+    return lax.psum((~finite).astype(jnp.int32), axis_name) == 0
+
+
+@jax.jit
+def _is_finite(x: Array) -> Array:
+    if x.size <= 1 or jnp.iscomplexobj(x):
+        return _is_finite_plain(x)
+    x = lax.stop_gradient(x)
+    return lax.platform_dependent(x, cpu=_is_finite_on_cpu, default=_is_finite_plain)
+
+
+def _is_finite_plain(x: Array) -> Array:
+    return jnp.isfinite(x).all()
+
+
+def _is_finite_on_cpu(x: Array) -> Array:
+    """The same, tested while `x` is computed and without storing anything of its size.
+
+    XLA's CPU backend writes out the input of a plain reduction, but fuses that of a reduction with
+    two operands. It vectorises integers best, and as integers NaN and inf are the largest floats.
+    """
+    x = widen(x)
+    bits = lax.bitcast_convert_type(jnp.abs(x), f"int{8 * x.dtype.itemsize}")
+    zero = np.zeros((), bits.dtype)
+
+    def largest(pair: Any, first_axis: int) -> Any:
+        axes = range(first_axis, pair[0].ndim)
+        return lax.reduce(pair, (zero, zero), lambda a, b: tuple(map(lax.max, a, b)), axes)
+
+    pair = (bits, bits)
+    if x.ndim > 1 and x.size >= _WORTH_SEVERAL_THREADS:
+        pair = largest(pair, first_axis=1)  # threads share the axis that is kept
+    return lax.max(*largest(pair, first_axis=0)) < np.array(np.inf, x.dtype).view(bits.dtype)

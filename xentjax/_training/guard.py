@@ -1,7 +1,6 @@
 """The guard that drops a bad step, and the functions that read its counts."""
 
 import functools
-from collections.abc import Iterator
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -10,9 +9,10 @@ import optax
 from jax import Array
 
 from xentjax._core.dtypes import accumulation_dtype, is_floating
-from xentjax._core.rounding import is_finite_as
-from xentjax._core.trees import PyTree, inexact_leaves, is_inexact, map_inexact
-from xentjax._training.finite import AxisName, all_true
+from xentjax._core.rounding import overflow_as
+from xentjax._core.trees import PyTree, is_inexact, map_inexact
+from xentjax._training.finite import AxisName, all_finite
+from xentjax._training.gating import GatedUpdate
 
 Tree = TypeVar("Tree")
 
@@ -60,21 +60,23 @@ def skip_nonfinite(
         return SkipState(jnp.zeros((), jnp.int32), jnp.zeros((), jnp.int32), guarded.init(params))
 
     def update(
-        grads: PyTree, state: SkipState, params: PyTree = None, **extra_args: Any
+        updates: PyTree, state: SkipState, params: PyTree = None, **extra_args: Any
     ) -> tuple[PyTree, SkipState]:
-        updates, proposed = guarded.update(grads, state.inner_state, params, **extra_args)
-        checks = [
-            *map(jnp.isfinite, inexact_leaves((grads, extra_args.get("value"), updates))),
-            *_check_params(params, updates),
-            *_check_state(proposed, state.inner_state),
-        ]
-        applied = all_true(checks, axis_name)
+        grads, old = updates, state.inner_state
+        updates, new = guarded.update(grads, old, params, **extra_args)
+        checks = extra_args.get("value"), _params_to_check(updates, params)
+        if isinstance(guarded.update, GatedUpdate):
+            applied = all_finite(checks, axis_name=axis_name)
+            updates, inner_state = guarded.update.update_if(applied, grads, old, params)
+        else:
+            applied = all_finite((checks, grads, _state_to_check(new, old)), axis_name=axis_name)
+            inner_state = _select(applied, new, old)
         # Adding −0.0 changes no bit of any number, whereas +0.0 would turn −0.0 into +0.0.
         updates = map_inexact(lambda update: jnp.where(applied, update, -0.0), updates)
         return updates, SkipState(
             jnp.where(applied, 0, optax.safe_increment(state.consecutive_skips)),
             jnp.where(applied, state.total_skips, optax.safe_increment(state.total_skips)),
-            _select(applied, proposed, state.inner_state),
+            inner_state,
         )
 
     return optax.GradientTransformationExtraArgs(init, update)
@@ -173,30 +175,32 @@ def raise_if_stalled(opt_state: PyTree, *, limit: int = 50) -> None:
         )
 
 
-def _check_params(params: PyTree, updates: PyTree) -> list[Array]:
-    """Which entries stay sound when `optax.apply_updates` adds `updates` to `params`."""
+def _params_to_check(updates: PyTree, params: PyTree) -> PyTree:
+    """Arrays that are finite if the updates are, and if applying them would do no harm."""
 
-    def check(update: Any, param: Any) -> Array | None:
-        if not (is_inexact(param) and is_inexact(update)):
-            return None
-        param, update = jnp.asarray(param), jnp.asarray(update)
-        if not is_floating(param.dtype):
-            return _is_sound(param + update, param)
-        dtype = accumulation_dtype(param.dtype, update.dtype)
-        return _is_sound(param.astype(dtype) + update.astype(dtype), param)
+    def check(update: Any, param: Any) -> Any:
+        return _sum_to_check(update, param) if is_inexact(update) and is_inexact(param) else update
 
-    return [] if params is None else jax.tree.leaves(jax.tree.map(check, updates, params))
+    return updates if params is None else jax.tree.map(check, updates, params)
 
 
-def _check_state(new: PyTree, old: PyTree) -> Iterator[Array]:
-    for new_leaf, old_leaf in zip(jax.tree.leaves(new), jax.tree.leaves(old), strict=True):
-        if is_inexact(old_leaf):
-            yield _is_sound(jnp.asarray(new_leaf), jnp.asarray(old_leaf))
+@jax.jit
+def _sum_to_check(update: Array, param: Array) -> Array:
+    start = jnp.where(jnp.isinf(param), 0, param)  # such as a frozen mask of −inf
+    dtype = accumulation_dtype(param.dtype, update.dtype) if is_floating(param.dtype) else None
+    return overflow_as(jnp.asarray(start, dtype) + jnp.asarray(update, dtype), param.dtype)
 
 
-def _is_sound(new: Array, old: Array) -> Array:
-    """Which entries of `new` are finite in the dtype of `old`, or the infinity they were."""
-    return is_finite_as(new, old.dtype) | (new == old.astype(new.dtype))
+def _state_to_check(new: PyTree, old: PyTree) -> list[Array]:
+    """Arrays that are finite if storing `new` in the dtypes of `old` would do no harm."""
+    pairs = zip(jax.tree.leaves(new), jax.tree.leaves(old), strict=True)
+    return [_change_to_check(*pair) for pair in pairs if is_inexact(pair[1])]
+
+
+@jax.jit
+def _change_to_check(new: Array, old: Array) -> Array:
+    unchanged = new == old.astype(new.dtype)  # such as a "best loss so far" that starts at inf
+    return jnp.where(unchanged, 0, overflow_as(new, old.dtype))
 
 
 def _select(take_new: Array, new: Tree, old: Tree) -> Tree:

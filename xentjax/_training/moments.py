@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from xentjax._core.dtypes import accumulation_dtype, is_half
+from xentjax._core.dtypes import accumulation_dtype
 from xentjax._core.rounding import dither, saturate, store_as
 from xentjax._training.numerics import hypot, safe_sqrt
 
@@ -64,22 +64,30 @@ def _share_seen(decay: Array, step: Array) -> Array:
 
 @jax.jit
 def advance(
-    grad: Array, mu: Array, sqrt_nu: Array, count: Array, shared: Coefficients
+    grad: Array, mu: Array, sqrt_nu: Array, count: Array, shared: Coefficients, live: Array | None
 ) -> tuple[Array, Array, Array]:
-    """Adam's direction in at least float32, and the two moments in the dtypes they came in."""
+    """Adam's direction in at least float32, and the two moments in the dtypes they came in.
+
+    Wherever the direction is finite, so are the gradient and both moments. If `live` is false
+    the moments stay as they were, and the direction means nothing.
+    """
     real = accumulation_dtype(grad.real.dtype, mu.real.dtype, sqrt_nu.dtype)
     dtype = jnp.result_type(real, 1j) if jnp.iscomplexobj(mu) else real
     c = jax.tree.map(lambda scalar: scalar.astype(real), shared)
 
-    grad = grad.astype(dtype)
-    for moment in (mu, sqrt_nu):
-        if is_half(moment.dtype):
-            # Were the moments to saturate instead, one would do so first and skew their ratio.
-            grad = saturate(grad, moment.dtype)
+    # Were the moments left to saturate, one would do so first and skew their ratio.
+    grad = saturate(saturate(grad.astype(dtype), mu.dtype), sqrt_nu.dtype)
+    if live is not None:
+        # XLA would otherwise store parts of the guard's trial step for reuse, which is slower.
+        c = jax.tree.map(lambda scalar: jnp.where(live, scalar, 1), c)
 
-    mean = c.mu_decay * mu.astype(dtype) + c.mu_intake * grad
-    root = sqrt_nu.astype(real)
-    root = hypot(root - c.nu_leak * root, c.nu_intake * jnp.abs(grad))
+    old_mean, old_root = mu.astype(dtype), sqrt_nu.astype(real)
+    mean = c.mu_decay * old_mean + c.mu_intake * grad
+    intake = jnp.abs(c.nu_intake.astype(dtype) * grad)
+    ceiling = c.nu_intake * (0.999 * jnp.finfo(real).max)  # leaves the root room to round up
+    root = hypot(old_root - c.nu_leak * old_root, jnp.where(intake > ceiling, ceiling, intake))
+    if live is not None:
+        mean, root = jnp.where(live, mean, old_mean), jnp.where(live, root, old_root)
 
     numerator = mean if c.lookahead is None else c.lookahead * mean + c.mu_intake * grad
     denominator = root if c.sqrt_eps_root is None else hypot(root, c.sqrt_eps_root)

@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from xentjax._core.trees import PyTree, is_inexact, path_name
+from xentjax._core.trees import PyTree, is_inexact, named_leaves
+from xentjax._training.finite import all_finite
 
 
 class NonfiniteCounts(NamedTuple):
@@ -48,19 +49,9 @@ def find_nonfinite(tree: PyTree) -> dict[str, NonfiniteCounts]:
     return found
 
 
-def named_leaves(tree: PyTree) -> dict[str, Any]:
-    """Each leaf under a name of its own."""
-    paths_and_leaves = jax.tree.leaves_with_path(tree)
-    named = {path_name(path): leaf for path, leaf in paths_and_leaves}
-    if len(named) == len(paths_and_leaves):
-        return named
-    # Short names can collide, as in {"a/b": x, "a": {"b": y}}. JAX's own never do.
-    return {jax.tree_util.keystr(path): leaf for path, leaf in paths_and_leaves}
-
-
 def _count(leaf: Any) -> NonfiniteCounts:
     if isinstance(leaf, jax.Array):
-        if _is_all_finite(leaf):
+        if all_finite(leaf):
             return NonfiniteCounts(0, 0, 0)
         if not leaf.is_fully_addressable:  # other processes hold part of it
             return NonfiniteCounts(*(int(mask.sum()) for mask in _classify(leaf, jnp)))
@@ -74,8 +65,3 @@ def _classify(x: Any, xp: Any) -> tuple[Any, Any, Any]:
     infinite = xp.isinf(x) & ~nan
     negative = xp.signbit(x.real)
     return nan, infinite & ~negative, infinite & negative
-
-
-@jax.jit
-def _is_all_finite(x: jax.Array) -> jax.Array:
-    return jnp.isfinite(x).all()

@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.typing import DTypeLike
 
 from xentjax._core.dtypes import is_half
@@ -19,26 +19,21 @@ def widen(x: Array) -> Array:
     return x.astype(wide_dtype(x.dtype))
 
 
-def safe_scales(largest: Array) -> tuple[Array, Array]:
-    """A power of two that makes `largest` safe to square and sum, and its reciprocal."""
-    exponent = jnp.finfo(largest.dtype).maxexp  # in float32, this leaves 2**-46 to 2**48
-    limit, shift = 2.0 ** (exponent // 4), 2.0 ** (exponent * 5 // 8)
-
-    def choose(if_huge: float, if_tiny: float) -> Array:
-        usual = jnp.ones_like(largest)
-        return jnp.where(largest > limit, if_huge, jnp.where(largest < 1 / limit, if_tiny, usual))
-
-    return choose(1 / shift, shift), choose(shift, 1 / shift)
-
-
 @jax.custom_jvp
 def hypot(a: Array, b: Array) -> Array:
-    """`sqrt(a² + b²)` without overflow or underflow, and with slope 0 at the origin.
+    """`sqrt(a² + b²)` for `a, b >= 0`, without overflow or underflow. Its slope at 0 is 0.
 
-    Unlike `jnp.hypot` it has no division, which would be the slowest part of an Adam step.
+    Unlike `jnp.hypot` it rescales by a power of two, which needs no division and rounds nothing.
     """
-    scale, unscale = safe_scales(jnp.maximum(jnp.abs(a), jnp.abs(b)))
-    return jnp.sqrt(jnp.square(a * scale) + jnp.square(b * scale)) * unscale
+    info = jnp.finfo(a.dtype)
+    integer = np.dtype(f"int{info.bits}")
+    one = 1 << info.nmant  # in the exponent's field
+    two_biases = 2 * (info.maxexp - 1) * one
+    exponent = lax.bitcast_convert_type(a + b, integer) & (two_biases + one)
+    exponent = jnp.clip(exponent, one, two_biases - one)
+    size = lax.bitcast_convert_type(exponent, a.dtype)
+    per_size = lax.bitcast_convert_type(two_biases - exponent, a.dtype)
+    return jnp.sqrt(jnp.square(a * per_size) + jnp.square(b * per_size)) * size
 
 
 @hypot.defjvp
