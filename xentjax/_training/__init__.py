@@ -6,9 +6,11 @@ from xentjax._training.clipping import clip_by_global_norm
 from xentjax._training.compensation import compensate_rounding
 from xentjax._training.finite import all_finite
 from xentjax._training.guard import keep_if_applied, raise_if_stalled, skip_counts, skip_nonfinite
+from xentjax._training.histogram import histogram
 from xentjax._training.loss_scale import LossScale, scaled_value_and_grad
 from xentjax._training.nonfinite import find_nonfinite
 from xentjax._training.policy import Policy
+from xentjax._training.precision import precision_report
 
 __all__ = [
     "LossScale",
@@ -20,7 +22,9 @@ __all__ = [
     "compensate_rounding",
     "default_epsilon",
     "find_nonfinite",
+    "histogram",
     "keep_if_applied",
+    "precision_report",
     "raise_if_stalled",
     "scale_by_adam",
     "scaled_value_and_grad",

@@ -111,6 +111,9 @@ def scaled_value_and_grad(
     The gradients are `grad(scale × fun) / scale`. If they overflow they are returned as they
     are, with a smaller scale for the next step; `skip_nonfinite` then drops this one.
 
+    `params` may be a Flax NNX module. As under `jax.grad`, `fun` then works on a copy: return what
+    it changes (batch statistics, dropout's counter) in `aux`, and apply that with `nnx.update`.
+
     Args:
         fun: `fun(params, *args, **kwargs)` returns a scalar loss, or `(loss, aux)`.
         has_aux: Whether `fun` returns `(loss, aux)`.

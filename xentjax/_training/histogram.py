@@ -1,0 +1,88 @@
+"""A histogram that no values can break."""
+
+import functools
+import numbers
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from xentjax._core.dtypes import accumulation_dtype
+
+_MAX_BINS = 2**16
+
+
+class Histogram(NamedTuple):
+    """The finite values in bins, and the others counted apart."""
+
+    counts: Array
+    edges: Array
+    nan: Array
+    posinf: Array
+    neginf: Array
+
+
+def histogram(values: ArrayLike, *, bins: int = 30) -> Histogram:
+    """Count `values` in equal bins, with NaN and the infinities counted apart.
+
+    Bin `i` holds `edges[i] <= x < edges[i + 1]`, and the last one its right edge too. The edges
+    run from the smallest finite value to the largest. They are always finite and increasing: the
+    range is widened if the values are constant, absent, or too close to tell apart.
+
+    Args:
+        values: A real array of any shape and dtype. It may be traced.
+        bins: The number of bins, a Python integer from 1 to 65,536.
+
+    Returns:
+        A named tuple `(counts, edges, nan, posinf, neginf)`. `counts` has shape `[bins]`, `edges`
+        has shape `[bins + 1]` and at least float32, and the last three are integer scalars.
+
+    Examples:
+        >>> import jax.numpy as jnp, xentjax
+        >>> h = xentjax.histogram(jnp.array([0, 1, 1, 4, jnp.nan, -jnp.inf]), bins=2)
+        >>> print(h.counts, h.edges, h.nan, h.posinf, h.neginf)
+        [3 1] [0. 2. 4.] 1 0 1
+    """
+    if not (isinstance(bins, numbers.Integral) and 1 <= bins <= _MAX_BINS):
+        raise ValueError(f"bins must be a Python integer from 1 to {_MAX_BINS}, not {bins!r}.")
+    values = jnp.asarray(values)
+    if jnp.iscomplexobj(values):
+        raise TypeError("Complex values have no order. Pass jnp.abs(values), or the real part.")
+    count = functools.partial(_histogram, bins=int(bins))
+    sharding = jax.typeof(values).sharding
+    if any(sharding.spec):  # explicit sharding has no rule for a scatter into shared bins
+        replicated = jax.NamedSharding(sharding.mesh, jax.P())
+        return jax.sharding.auto_axes(count, out_sharding=replicated)(values)
+    return count(values)
+
+
+@jax.jit(static_argnames="bins")
+def _histogram(values: Array, bins: int) -> Histogram:
+    x = jax.lax.stop_gradient(values).astype(accumulation_dtype(values.dtype))
+    finite = jnp.isfinite(x)
+    low = jnp.min(x, where=finite, initial=jnp.inf)
+    high = jnp.max(x, where=finite, initial=-jnp.inf)
+    low, high = jnp.where(low <= high, low, 0), jnp.where(low <= high, high, 0)
+    edges = _edges(*_widened(low, high, bins), bins)
+    index = jnp.clip(jnp.searchsorted(edges, x, side="right") - 1, 0, bins - 1)
+    counts = jnp.zeros(bins, int).at[index].add(finite.astype(int))
+    return Histogram(counts, edges, jnp.isnan(x).sum(), (x == jnp.inf).sum(), (x == -jnp.inf).sum())
+
+
+def _widened(low: Array, high: Array, bins: int) -> tuple[Array, Array]:
+    """A finite range around `[low, high]` in which each bin spans several floats."""
+    info = jnp.finfo(low.dtype)
+    spacing = jnp.maximum(jnp.maximum(jnp.abs(low), jnp.abs(high)) * info.eps, 2 * info.tiny)
+    least = 4 * bins * spacing
+    margin = jnp.where(high - low < least, least, 0)
+    margin = jnp.where(high == low, jnp.maximum(margin, 0.5), margin)
+    return jnp.maximum(low - margin, info.min), jnp.minimum(high + margin, info.max)
+
+
+def _edges(low: Array, high: Array, bins: int) -> Array:
+    unit = jnp.where(jnp.isinf(high - low), 4, jnp.ones_like(low))  # in which the width is finite
+    share = jnp.arange(1, bins, dtype=low.dtype) / bins
+    inner = (low / unit + share * (high / unit - low / unit)) * unit
+    return jnp.concatenate([low[None], inner, high[None]])
