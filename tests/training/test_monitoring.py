@@ -1,0 +1,158 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+
+import xentjax
+from tests.training.oracle import f64
+from xentjax import Policy
+
+NAN, INF, MAX = np.nan, np.inf, float(np.finfo(np.float32).max)
+FLOAT16 = Policy.from_name("mixed_float16")
+
+
+def test_find_nonfinite_names_and_counts():
+    tree = {
+        "clean": [jnp.ones(2), np.float64(1e300), np.ones(0), 3, "text", None, jax.random.key(0)],
+        "half": (jnp.array([NAN, -NAN, INF, -INF, 1], jnp.bfloat16), np.float16([[-INF]])),
+        "number": INF,
+        "complex": np.complex64([complex(1, NAN), complex(INF, 0)]),
+    }
+    assert xentjax.find_nonfinite(tree) == {
+        "half/0": (2, 1, 1),
+        "half/1": (0, 0, 1),
+        "number": (0, 1, 0),
+        "complex": (1, 1, 0),
+    }
+    assert xentjax.find_nonfinite(tree["clean"]) == {}
+
+
+def test_find_nonfinite_keeps_leaves_with_like_names_apart():
+    assert len(xentjax.find_nonfinite({"a/b": NAN, "a": {"b": INF}})) == 2
+
+
+def test_find_nonfinite_in_nnx():
+    model = nnx.Sequential(nnx.BatchNorm(2, rngs=nnx.Rngs(0)), nnx.Dropout(0.5, rngs=nnx.Rngs(0)))
+    model.layers[0].var[...] = jnp.array([1, INF])
+    for tree in (model, nnx.state(model)):
+        assert xentjax.find_nonfinite(tree) == {"layers/0/var": (0, 1, 0)}
+
+
+def test_find_nonfinite_explains_tracers():
+    with pytest.raises(TypeError, match="all_finite"):
+        jax.jit(xentjax.find_nonfinite)(1.0)
+
+
+def assert_histogram_is_right(values, bins):
+    counts, edges, *others = jax.device_get(xentjax.histogram(values, bins=bins))
+    values, edges = f64(values), f64(edges)
+    finite = values[np.isfinite(values)]
+    assert others == [np.isnan(values).sum(), (values == INF).sum(), (values == -INF).sum()]
+    assert np.isfinite(edges).all()
+    assert (np.diff(edges) > 0).all()
+    assert counts.sum() == finite.size
+    np.testing.assert_array_equal(counts, np.histogram(finite, edges)[0])
+
+
+@settings(max_examples=300)
+@given(st.lists(st.floats(width=32, allow_subnormal=False), min_size=3, max_size=3))
+@example([-MAX, 0, MAX])
+@example([MAX] * 3)
+@example([-MAX] * 3)
+@example([0, 0, 0])
+@example([1, 1, 1 + 2**-23])
+@example([0, 0, 2**-126])
+@example([NAN, INF, -INF])
+def test_histogram_of_any_floats(values):
+    assert_histogram_is_right(np.float32(values), bins=30)
+
+
+@pytest.mark.parametrize(
+    ("values", "bins"),
+    [
+        (np.zeros((0, 3), np.float32), 4),
+        (np.float16(65504), 1),
+        (np.array([[1e38, -3e38], [NAN, 0]], jnp.bfloat16), 2**16),
+        (np.uint8([0, 255]), 7),
+        (np.array([True, False]), 2),
+    ],
+    ids=["empty", "scalar", "many bins", "uint8", "bool"],
+)
+def test_histogram_of_odd_arrays(values, bins):
+    assert_histogram_is_right(values, bins)
+
+
+def test_histogram_in_float64(x64, strict):
+    assert_histogram_is_right(f64([-1.7e308, 1e-300, 1.7e308, NAN]), bins=5)
+
+
+def test_histogram_has_numpys_edges():
+    values = np.random.default_rng(0).standard_normal(1000, np.float32)
+    edges = jax.jit(xentjax.histogram)(values).edges
+    np.testing.assert_allclose(edges, np.histogram_bin_edges(f64(values), 30), atol=1e-6)
+
+
+@pytest.mark.parametrize("bins", [0, 2.5, 10**9])
+def test_histogram_refuses_bad_bins(bins):
+    with pytest.raises(ValueError, match="bins"):
+        xentjax.histogram(1.0, bins=bins)
+
+
+def linear(params, slopes):
+    """A loss whose gradients are `slopes`, which are closed over so that they stay float32."""
+    return sum(jnp.sum(params[k].astype(jnp.float32) * np.float32(v)) for k, v in slopes.items())
+
+
+def report_for(slopes, policy=FLOAT16):
+    params = {k: np.ones(len(v), np.float32) for k, v in slopes.items()}
+    return xentjax.precision_report(lambda p: linear(p, slopes), params, policy=policy)
+
+
+def test_precision_report_finds_underflow_and_the_scales_that_cure_it():
+    report = report_for({"tiny": [2.0**-30] * 3 + [0], "mixed": [2.0**-30, 1], "dead": [0, 0]})
+    assert report.leaves["tiny"] == pytest.approx((1, 0, 1))
+    assert report.leaves["mixed"] == pytest.approx((0.5, 0, 2.0**-30))
+    assert report.leaves["dead"] == (0, 0, 0)
+    assert report.by_scale[2.0**16]["mixed"] == (0, 0.5, INF)
+    assert report.scale_range == (2.0**6, 2.0**15)  # float16 spans 2**-24 to just under 2**16
+    assert "from 2**6 to 2**15 work. This model needs one." in str(report)
+    assert "100.0%" in next(line for line in str(report).splitlines() if line.startswith("tiny"))
+
+
+def test_precision_report_on_gradients_that_overflow():
+    report = report_for({"huge": [2.0**20, 2.0**10]})
+    assert report.leaves["huge"].overflowed == 0.5
+    assert report.scale_range == (2.0**-16, 2.0**-5)
+
+
+def test_precision_report_when_no_scale_works():
+    slopes = {"huge": [2.0**10], "tiny": [2.0**-40]}
+    report = report_for(slopes)
+    assert report.scale_range is None
+    assert "No loss scale works" in str(report)
+    assert "None is needed" in str(report_for(slopes, Policy.from_name("bfloat16")))
+
+
+@pytest.mark.filterwarnings("error:loss_fn")
+def test_precision_report_on_a_network_whose_bias_gradient_is_noise():
+    rngs, x = nnx.Rngs(0), np.random.default_rng(0).standard_normal((16, 4), np.float32)
+    model = nnx.Sequential(nnx.Linear(4, 3, rngs=rngs), nnx.BatchNorm(3, rngs=rngs))
+
+    def loss_fn(model, x, labels, reduction):
+        return xentjax.cross_entropy(model(x), labels, reduction=reduction)
+
+    report = xentjax.precision_report(loss_fn, model, x, np.arange(16) % 3, "mean", policy=FLOAT16)
+    assert report.leaves["layers/0/bias"].relative_error > 0.5
+    assert 1e-5 < report.leaves["layers/0/kernel"].relative_error < 1e-2
+    assert report.scale_range[0] <= 1 < 2**15 <= report.scale_range[1]
+    assert not model.layers[1].mean[...].any()
+
+
+def test_precision_report_needs_a_sound_reference():
+    with pytest.warns(UserWarning, match="remove its own casts"):
+        xentjax.precision_report(FLOAT16.cast_to_compute, np.float32(1), policy=FLOAT16)
+    with pytest.raises(ValueError, match=r"'w' is not finite even in float32"):
+        report_for({"w": [NAN]})
