@@ -138,7 +138,7 @@ def _outside_domain(origin: Origin, site: Site) -> Cause | None:
         return Cause(
             "log",
             "Log of zero" if samples[0] == _LOGS[name] else "Log of a negative number",
-            f"{name}({samples[0]}) is {origin.value}.",
+            f"{name}({samples[0]!s}) is {origin.value}.",
             "Stay with logits, by xentjax.cross_entropy or jax.nn.log_softmax. If only "
             "probabilities are at hand, use xentjax.logits_from_probabilities. Otherwise keep the "
             "operand above zero.",
@@ -151,7 +151,7 @@ def _outside_domain(origin: Origin, site: Site) -> Cause | None:
         return Cause(
             "root",
             "Root of a negative number",
-            f"{name} of {samples[0]} is not a real number.",
+            f"{name} of {samples[0]!s} is not a real number.",
             "Keep the operand positive. If rounding made it negative, as it can in "
             "E[x²] − E[x]², subtract the mean first, or take the maximum with a small number.",
         )
@@ -184,7 +184,7 @@ def _division_by_zero(origin: Origin, site: Site, numerator: float) -> Cause:
     backward = site.phase == "backward"
     if backward and origin.hint and origin.hint.kind == "root":
         return _root_at_zero("The square root of 0 is fine, but its slope there is infinite.")
-    why = f"{numerator} is divided by zero."
+    why = f"{numerator!s} is divided by zero."
     if backward:
         why += " This is the derivative of the line shown: that of log(x) is 1 / x."
     if origin.result.dtype == "float16":
@@ -210,9 +210,9 @@ def _too_large(origin: Origin, site: Site) -> Cause:
     limit = f"the largest {dtype} is {float(jnp.finfo(dtype).max):.6g}"
     if is_reduction_cast(site.eqn):
         title = f"A sum overflows {dtype}"
-        why = f"It is {origin.samples[0]} in float32 and is then cast back, but {limit}."
+        why = f"It is {origin.samples[0]!s} in float32 and is then cast back, but {limit}."
     elif name == "convert_element_type":
-        title, why = f"Overflow in a cast to {dtype}", f"{origin.samples[0]} is cast, but {limit}."
+        title, why = f"Overflow in a cast to {dtype}", f"{origin.samples[0]!s} is cast, but {limit}."
     else:
         given = f"{name}({', '.join(map(str, origin.samples))})" if origin.samples else name
         title, why = f"Overflow in {dtype}", f"The result of {given} is too large: {limit}."

@@ -43,7 +43,7 @@ class Rewriter:
             return _cast(values, [_FLOAT32 if var in widened else None for var in variables])
 
         def visit(eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
-            with walker.source_of(eqn):
+            with walker.source_of(eqn), eqn.ctx.manager:
                 results = self._apply(eqn, operands, [var in narrow for var in eqn.outvars])
                 return held(eqn.outvars, results)
 
@@ -159,8 +159,7 @@ class Rewriter:
             axis_names=params["newly_manual_axes"],
             check_vma=params["check_vma"],
         )
-        with eqn.ctx.manager:
-            return list(mapped(*operands))
+        return list(mapped(*operands))
 
 
 def _bind_in(dtype: np.dtype, eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
@@ -177,11 +176,20 @@ def _bind_in(dtype: np.dtype, eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
 def _cast(values: Sequence[Any], dtypes: Sequence[Any]) -> list[Any]:
     """Each value in its dtype, if both are among those that `autocast` adjusts."""
     return [
-        jax.lax.convert_element_type(value, new)
+        _convert(value, new)
         if is_adjustable(old) and is_adjustable(new) and old != new
         else value
         for value, old, new in zip(values, _dtypes(values), dtypes, strict=True)
     ]
+
+
+def _convert(value: Any, dtype: np.dtype) -> Any:
+    # At the edge of `jax.sharding.auto_axes`, a value's mesh differs from its equation's.
+    own, current = jax.typeof(value).sharding.mesh, jax.sharding.get_abstract_mesh()
+    if own.empty or current.empty or own.manual_axes != current.manual_axes:
+        return jax.lax.convert_element_type(value, dtype)
+    with jax.sharding.use_abstract_mesh(own):
+        return jax.lax.convert_element_type(value, dtype)
 
 
 def _dtypes(values: Sequence[Any]) -> list[Any]:
