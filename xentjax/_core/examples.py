@@ -11,6 +11,7 @@ from jax.typing import ArrayLike, DTypeLike
 from xentjax._core import arguments, labels
 from xentjax._core.arguments import Checked, Data, Reduction, Shape
 from xentjax._core.arithmetic import keep, weigh
+from xentjax._core.sums import sum_all
 
 
 @jax.tree_util.register_dataclass
@@ -84,7 +85,7 @@ class Examples:
             )
             # Dividing first keeps the mean of huge losses finite.
             losses = losses * jnp.where(total == 0, 0, 1 / total)
-        return jnp.sum(losses)
+        return sum_all(losses)
 
     def total(
         self, shape: Shape, dtype: DTypeLike, live: jax.Array | None, class_weight: jax.Array | None
@@ -94,7 +95,7 @@ class Examples:
         if self.weights is not None:
             weight = self.weights.astype(dtype) * (1 if weight is None else weight)
         if weight is not None:
-            return jnp.sum(jnp.broadcast_to(keep(live, weight), shape))
+            return sum_all(jnp.broadcast_to(keep(live, weight), shape))
         if live is not None:
-            return jnp.sum(jnp.broadcast_to(live, shape), dtype=dtype)
+            return sum_all(jnp.broadcast_to(live, shape).astype(dtype))
         return jnp.asarray(1, dtype) * math.prod(jnp.asarray(n, dtype) for n in shape)

@@ -7,14 +7,6 @@ import jax
 from jax.custom_derivatives import SymbolicZero
 
 
-def rematerialized(rule: Callable[..., Any], primals: Any, tangents: Any, *others: Any) -> Any:
-    """Calls `rule(primals, tangents, *others)` so that reverse mode keeps its arguments alone.
-
-    The rule gets the tangents as a flat list, with None for those known to be zero.
-    """
-    return jax.checkpoint(rule, prevent_cse=False)(primals, nonzero(tangents), *others)
-
-
 def nonzero(tangents: Any) -> list[jax.Array | None]:
     """The tangents as a flat list, with None for those known to be zero."""
     return [None if isinstance(t, SymbolicZero) else t for t in jax.tree.leaves(tangents)]

@@ -11,9 +11,8 @@ from xentjax._core.arguments import Data, Reduction
 from xentjax._core.arithmetic import weigh
 from xentjax._core.examples import Examples
 from xentjax._core.labels import check_label_shape
-from xentjax._losses.softmax import Softmax, count_classes, label_loss, labelled_loss, on_any_mesh
-from xentjax._softmax.statistics import summarize
-from xentjax._softmax.summary import Summary
+from xentjax._losses.softmax import Softmax, count_classes, labelled_loss, on_any_mesh
+from xentjax._softmax.statistics import Statistics, statistics
 
 
 def cross_entropy(
@@ -99,8 +98,8 @@ def _cross_entropy(
     logits: jax.Array, examples: Examples, softmax: Softmax, labels: jax.Array
 ) -> jax.Array:
     return labelled_loss(
-        functools.partial(from_summary, softmax),
-        lambda live, ids: summarize(softmax.read(logits, live, labels=ids)),
+        functools.partial(formula, softmax),
+        lambda live, ids: statistics(softmax.read(logits, live, labels=ids)),
         labels,
         count_classes(logits.shape[softmax.axis], softmax.axis_name),
         examples,
@@ -108,9 +107,10 @@ def _cross_entropy(
     )
 
 
-def from_summary(softmax: Softmax, summary: Summary, class_weight: jax.Array | None) -> jax.Array:
+def formula(softmax: Softmax, known: Statistics, class_weight: jax.Array | None) -> jax.Array:
     """Each example's cross-entropy."""
-    losses, log_total = label_loss(summary)
-    if class_weight is not None:
-        losses = weigh(class_weight, losses)
-    return softmax.regularize(losses, summary, log_total, class_weight)
+    losses = known.label_loss
+    assert losses is not None
+    return softmax.regularize(
+        losses if class_weight is None else weigh(class_weight, losses), known, class_weight
+    )

@@ -14,7 +14,7 @@ from xentjax._core.examples import Examples
 from xentjax._core.labels import check_label_shape, poison
 from xentjax._losses.sigmoid import sigmoids
 from xentjax._losses.softmax import Softmax
-from xentjax._softmax.statistics import probabilities, summarize
+from xentjax._softmax.statistics import statistics
 
 
 def dice_loss(
@@ -117,10 +117,8 @@ def _overlap_and_error(
     if logits.shape[softmax.axis] == 1:
         truth, (p, not_p) = recipe.labels == 1, sigmoids(recipe.scores())
     else:
-        summary = summarize(recipe.replace(labels=None))
-        small, lead = probabilities(recipe.scores(), summary)
-        no_class_left = jnp.where(summary.sums.rest < 0, jnp.nan, 1)
-        truth, p, not_p = recipe.is_label(), (lead + small) * no_class_left, (1 - lead) - small
+        small, lead = statistics(recipe.replace(labels=None)).probabilities(recipe.scores())
+        truth, p, not_p = recipe.is_label(), lead + small, (1 - lead) - small
     over_pixels = tuple(i for i in range(1, logits.ndim) if i != softmax.axis)
     overlap = jnp.sum(keep(recipe.live, jnp.where(truth, p, 0)), over_pixels)
     return overlap, jnp.sum(keep(recipe.live, jnp.where(truth, not_p, p)), over_pixels)

@@ -11,9 +11,8 @@ from xentjax._core.arguments import Data, Reduction
 from xentjax._core.arithmetic import divide, weigh
 from xentjax._core.examples import Examples
 from xentjax._core.labels import check_label_shape
-from xentjax._losses.softmax import Softmax, label_loss, labelled_loss, on_any_mesh
-from xentjax._softmax.statistics import summarize
-from xentjax._softmax.summary import Summary
+from xentjax._losses.softmax import Softmax, labelled_loss, on_any_mesh
+from xentjax._softmax.statistics import Statistics, statistics
 
 
 def focal_loss(
@@ -62,16 +61,17 @@ def focal_loss(
 def _focal_loss(
     logits: jax.Array, examples: Examples, softmax: Softmax, labels: jax.Array, gamma: jax.Array
 ) -> jax.Array:
-    def from_summary(summary: Summary, class_weight: jax.Array | None) -> jax.Array:
-        losses, _ = label_loss(summary)
+    def formula(known: Statistics, class_weight: jax.Array | None) -> jax.Array:
+        losses = known.label_loss
+        assert losses is not None
         # expm1 keeps the digits of a small miss, and exp those of a large one's slope.
         miss = jnp.where(losses < 1, -jnp.expm1(-losses), 1 - jnp.exp(-losses))
         losses = focus(losses, miss, gamma.astype(losses.dtype))
         return losses if class_weight is None else weigh(class_weight, losses)
 
     return labelled_loss(
-        from_summary,
-        lambda live, ids: summarize(softmax.read(logits, live, labels=ids)),
+        formula,
+        lambda live, ids: statistics(softmax.read(logits, live, labels=ids)),
         labels,
         logits.shape[softmax.axis],
         examples,

@@ -13,11 +13,10 @@ from xentjax._core.arguments import Data, Reduction
 from xentjax._core.arithmetic import weigh
 from xentjax._core.dtypes import accumulation_dtype
 from xentjax._core.examples import Examples
-from xentjax._core.tangents import linearized, rematerialized
-from xentjax._losses.softmax import Softmax, log_total_of, on_any_mesh
+from xentjax._core.tangents import linearized
+from xentjax._losses.softmax import Softmax, on_any_mesh
 from xentjax._softmax.logits import Logits
-from xentjax._softmax.statistics import probabilities, sum_over_classes, summarize
-from xentjax._softmax.summary import Summary
+from xentjax._softmax.statistics import Statistics, statistics, sum_over_classes, tangent_of
 
 
 def kl_divergence(
@@ -81,7 +80,7 @@ def _kl_divergence(
         if temperature is None:
             return recipe
         # Dividing rounds, so the maximum goes first: a common offset then costs no digits.
-        top = summarize(lax.stop_gradient(recipe)).top
+        top = statistics(lax.stop_gradient(recipe)).top
         return recipe.replace(shift=top, temperature=temperature.astype(dtype))
 
     divergence = _divergence(read(logits), read(target_logits))
@@ -90,7 +89,7 @@ def _kl_divergence(
 
 @jax.custom_jvp
 def _divergence(student: Logits, teacher: Logits) -> jax.Array:
-    of_student, of_teacher = summarize(student), summarize(teacher)
+    of_student, of_teacher = statistics(student), statistics(teacher)
 
     def terms(student: Logits, teacher: Logits, *tops_and_total: jax.Array) -> jax.Array:
         student_top, teacher_top, total = tops_and_total
@@ -99,32 +98,32 @@ def _divergence(student: Logits, teacher: Logits) -> jax.Array:
         term = weigh(jnp.exp(below) / total, below - (z - student_top))
         return jnp.where(target == -jnp.inf, 0, jnp.where(z == -jnp.inf, jnp.inf, term))
 
-    constants = of_student.top, of_teacher.top, 1 + of_teacher.sums.rest
+    constants = of_student.top, of_teacher.top, 1 + of_teacher.rest
     expected_gap = sum_over_classes(terms, student, teacher, *constants)
-    return jnp.maximum(expected_gap + (log_total_of(of_student) - log_total_of(of_teacher)), 0)
+    return jnp.maximum(expected_gap + (of_student.log_total() - of_teacher.log_total()), 0)
 
 
 @functools.partial(_divergence.defjvp, symbolic_zeros=True)
 def _divergence_jvp(primals: tuple[Logits, Logits], tangents: Any) -> tuple[jax.Array, jax.Array]:
-    divergence, summaries = _divergence(*primals), [summarize(logits) for logits in primals]
-    return divergence, rematerialized(_tangent, primals, tangents, divergence, *summaries)
+    divergence, known = _divergence(*primals), [statistics(logits) for logits in primals]
+    return divergence, tangent_of(_tangent, primals, tangents, divergence, *known)
 
 
 def _tangent(
     primals: tuple[Logits, Logits],
     tangents: Any,
     divergence: jax.Array,
-    of_student: Summary,
-    of_teacher: Summary,
+    of_student: Statistics,
+    of_teacher: Statistics,
 ) -> jax.Array:
     (z, target), (dz, d_target) = linearized(
         lambda *both: [one.scores() for one in both], primals, tangents
     )
-    p, p_lead = probabilities(z, of_student)
-    q, q_lead = probabilities(target, of_teacher)
+    p, p_lead = of_student.probabilities(z)
+    q, q_lead = of_teacher.probabilities(target)
     student_slope = jnp.where(z == -jnp.inf, 0, (p - q) + (p_lead - q_lead))
     gap = (target - of_teacher.top) - (z - of_student.top)
-    excess = gap + (log_total_of(of_student) - log_total_of(of_teacher)) - divergence
+    excess = gap + (of_student.log_total() - of_teacher.log_total()) - divergence
     # An infinite excess belongs to a dropped class or an infinite divergence, where nothing moves.
     excess = jnp.where(jnp.isfinite(excess) | jnp.isnan(divergence), excess, 0)
     return jnp.sum(

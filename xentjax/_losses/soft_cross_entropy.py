@@ -6,8 +6,8 @@ from jax.typing import ArrayLike
 from xentjax._core import arguments
 from xentjax._core.arguments import Data, Reduction
 from xentjax._core.examples import Examples
-from xentjax._losses.softmax import Softmax, log_total_of, on_any_mesh, per_example
-from xentjax._softmax.statistics import summarize
+from xentjax._losses.softmax import Softmax, on_any_mesh, per_example
+from xentjax._softmax.statistics import statistics
 
 
 def soft_cross_entropy(
@@ -69,10 +69,7 @@ def _soft_cross_entropy(
     logits: jax.Array, examples: Examples, softmax: Softmax, targets: jax.Array
 ) -> jax.Array:
     live = examples.live()
-    summary = per_example(summarize(softmax.read(logits, live, targets=targets)), softmax.axis)
-    log_total, mass = log_total_of(summary), summary.sums.masses["target"]
-    losses = summary.sums.spreads["target"] + mass * log_total
-    class_weight = None if softmax.class_weights is None else mass
-    return examples.reduce(
-        softmax.regularize(losses, summary, log_total, class_weight), live, class_weight
-    )
+    known = per_example(statistics(softmax.read(logits, live, targets=targets)), softmax.axis)
+    class_weight = None if softmax.class_weights is None else known.masses["target"]
+    losses = softmax.regularize(known.weighted_loss("target"), known, class_weight)
+    return examples.reduce(losses, live, class_weight)

@@ -16,7 +16,7 @@ from xentjax._core.arithmetic import weigh
 from xentjax._core.dtypes import accumulation_dtype
 from xentjax._core.examples import Examples
 from xentjax._softmax.logits import Logits
-from xentjax._softmax.summary import Summary
+from xentjax._softmax.statistics import Statistics
 
 
 @jax.tree_util.register_dataclass
@@ -90,18 +90,16 @@ class Softmax:
         return weights if self.axis_name is None else lax.psum(weights, self.axis_name)
 
     def regularize(
-        self, losses: jax.Array, summary: Summary, log_total: jax.Array, weight: jax.Array | None
+        self, losses: jax.Array, known: Statistics, weight: jax.Array | None
     ) -> jax.Array:
-        """Adds label smoothing and the z-loss. `log_total` is `log Σ exp(z − top)`."""
-        masses, spreads = summary.sums.masses, summary.sums.spreads
+        """Adds label smoothing and the z-loss, for examples of that class `weight`."""
         if self.label_smoothing is not None:
             share = self.label_smoothing.astype(losses.dtype)
-            classes = lax.stop_gradient(masses.get("uniform", masses["prior"]))
-            uniform = (spreads["prior"] + masses["prior"] * log_total) * (share / classes)
-            losses = weigh(1 - share, losses) + uniform
+            classes = lax.stop_gradient(known.masses.get("uniform", known.masses["prior"]))
+            losses = weigh(1 - share, losses) + known.weighted_loss("prior") * (share / classes)
         if self.z_loss is not None:
             factor = self.z_loss.astype(losses.dtype) * (1 if weight is None else weight)
-            losses += weigh(factor, jnp.square(summary.top + log_total))
+            losses += weigh(factor, jnp.square(known.top + known.log_total()))
         return losses
 
 
@@ -119,61 +117,28 @@ def count_classes(local: int, axis_name: Any) -> int:
 
 
 def labelled_loss(
-    from_summary: Callable[[Summary, jax.Array | None], jax.Array],
-    summarize: Callable[[jax.Array | None, jax.Array], Summary],
+    formula: Callable[[Statistics, jax.Array | None], jax.Array],
+    measure: Callable[[jax.Array | None, jax.Array], Statistics],
     values: jax.Array,
     classes: int,
     examples: Examples,
     softmax: Softmax,
 ) -> jax.Array:
-    """A loss on hard labels `values`, by the label rules.
+    """A loss on the hard labels `values`, by the label rules.
 
-    `summarize(live, ids)` gives the summary, and `from_summary(summary, class_weight)` the losses.
+    `measure(live, ids)` gives the statistics, and `formula(statistics, class_weight)` the losses.
     """
     live, ids = examples.live(values), values.astype(jnp.int32)
-    summary = per_example(summarize(live, jnp.expand_dims(ids, softmax.axis)), softmax.axis)
-    dtype = summary.top.dtype
+    known = per_example(measure(live, jnp.expand_dims(ids, softmax.axis)), softmax.axis)
+    dtype = known.top.dtype
     weight = None if softmax.class_weights is None else softmax.weight_of(ids).astype(dtype)
-    losses = from_summary(summary, weight) * labels.poison(values, live, classes).astype(dtype)
+    losses = formula(known, weight) * labels.poison(values, live, classes).astype(dtype)
     return examples.reduce(losses, live, weight)
 
 
-def per_example(summary: Summary, axis: int) -> Summary:
-    """The summary without its class axis."""
-    return jax.tree.map(lambda v: v.squeeze(axis), summary)
-
-
-def log_total_of(summary: Summary) -> jax.Array:
-    """`log Σ exp(z − top)` of a summary without labels; NaN if no class is left."""
-    rest = summary.sums.rest
-    return jnp.log1p(rest * jnp.where(rest < 0, jnp.nan, 1))
-
-
-def label_loss(summary: Summary) -> tuple[jax.Array, jax.Array]:
-    """`−log p(label)` and `log Σ exp(z − top)`."""
-    label = summary.sums.label
-    assert label is not None
-    # A dropped class has no gradient, even if it is the label.
-    return _label_loss(
-        summary.sums.rest, jnp.where(label == -jnp.inf, -jnp.inf, label - summary.top)
-    )
-
-
-@jax.custom_jvp
-def _label_loss(rest: jax.Array, margin: jax.Array) -> tuple[jax.Array, jax.Array]:
-    # Either the label leads and the bracket is 0, or another class does and `rest` is at least 1.
-    log_total = jnp.log1p(rest + (jnp.exp(margin) - 1))
-    return log_total - margin, log_total
-
-
-@_label_loss.defjvp
-def _label_loss_jvp(primals: tuple[jax.Array, ...], tangents: tuple[jax.Array, ...]) -> Any:
-    (rest, margin), (d_rest, d_margin) = primals, tangents
-    own = jnp.exp(margin)
-    total = rest + own
-    # The label's slope is −rest / total, which keeps the digits that p − 1 would lose.
-    d_loss, d_log_total = (d_rest - rest * d_margin) / total, (d_rest + own * d_margin) / total
-    return _label_loss(rest, margin), (d_loss, d_log_total)
+def per_example(known: Statistics, axis: int) -> Statistics:
+    """The statistics without their class axis."""
+    return jax.tree.map(lambda v: v.squeeze(axis), known)
 
 
 def on_any_mesh(loss: Callable[..., jax.Array]) -> Callable[..., jax.Array]:

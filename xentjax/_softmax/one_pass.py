@@ -1,7 +1,8 @@
 """The accelerators' schedule, which reads the logits once.
 
-One kernel summarises blocks of classes, each against its own maximum. The blocks' summaries are
-a hundredth of the logits' size, and are merged in the same way until one is left.
+One reduction carries a whole summary, and rescales its sums whenever the maximum grows. It covers
+a block of classes, so that no thread merges many in sequence. The blocks' summaries are a small
+share of the logits' size, and are merged in the same way until one is left.
 """
 
 import functools
@@ -12,20 +13,33 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from xentjax._core.arguments import along
 from xentjax._softmax.logits import Logits, full_shape, view
-from xentjax._softmax.summary import Summary, merge, merge_pair, of_each_class, pairwise
+from xentjax._softmax.summary import (
+    FEW,
+    Summary,
+    merge_pair,
+    nothing,
+    of_each_class,
+    reduce_along,
+    weighted_terms,
+)
 
-# A block is `_RUN` groups of `_GROUP` classes. A group is merged at once, as a tree, and the groups
-# in whatever order XLA likes: even in sequence, that few merges stay within the accuracy bound.
-_GROUP = 8
-_RUN = 24
+_BLOCK = 512
 
 
 def summarize(logits: Logits, axis: int) -> Summary:
-    summary = _merge_blocks(of_each_class, logits, axis)
-    while summary.top.shape[axis] > 1:
-        summary = _merge_blocks(lambda blocks: blocks, summary, axis)
-    return summary
+    if logits.values.shape[axis] <= FEW:
+        return _unrolled(logits, axis)
+    # The barrier stops XLA from sharing work with the gradient, by storing it.
+    logits = logits.replace(values=lax.optimization_barrier(logits.values))
+    if axis == logits.values.ndim - 1:
+        return _merge(of_each_class, logits, axis)
+    # Along other axes, a GPU's shared memory holds two running results and no more.
+    bare = logits.replace(labels=None, targets=None, smoothed=False)
+    top, rest, *_ = _merge(of_each_class, bare, axis)
+    label = None if logits.labels is None else _gather_label(logits, axis)
+    return Summary(top, rest, label, *total(weighted_terms, (logits, top), axis))
 
 
 def total(terms: Callable[..., Any], operands: tuple[Any, ...], axis: int) -> Any:
@@ -33,36 +47,52 @@ def total(terms: Callable[..., Any], operands: tuple[Any, ...], axis: int) -> An
     return jax.tree.map(lambda v: jnp.sum(v, axis, keepdims=True), terms(*operands))
 
 
-def _merge_blocks(read: Callable[[Any], Summary], operands: Any, axis: int) -> Summary:
+def _unrolled(logits: Logits, axis: int) -> Summary:
+    """With no reduction in the way, XLA computes the summary and the loss in one kernel."""
+
+    def of_class(index: int) -> Summary:
+        def pick(array: jax.Array) -> jax.Array:
+            return (
+                lax.index_in_dim(array, index % array.shape[axis], axis, keepdims=False)
+                if array.ndim
+                else array
+            )
+
+        return of_each_class(jax.tree.map(pick, logits))
+
+    summary = functools.reduce(merge_pair, map(of_class, range(logits.values.shape[axis])))
+    return jax.tree.map(lambda v: jnp.expand_dims(v, axis), summary)
+
+
+def _merge(read: Callable[[Any], Summary], operands: Any, axis: int) -> Summary:
     shape = full_shape(operands)
     classes = shape[axis]
-    group = min(_GROUP, classes)
-    blocks = -(-classes // (group * _RUN))
-    run = -(-classes // (group * blocks))
-    layout = (group, run, blocks)  # neighbouring threads take neighbouring classes
-    padding = group * run * blocks - classes
+    if classes <= _BLOCK:
+        return jax.tree.map(lambda v: jnp.expand_dims(v, axis), reduce_along(read(operands), axis))
+    size = next((n for n in range(_BLOCK, _BLOCK // 3, -2) if classes % n == 0), _BLOCK)
+    layout = -(-classes // size), size
+    padded = layout[0] * size
 
     def pad(array: jax.Array) -> jax.Array:
-        widths = [(0, padding * (i == axis), 0) for i in range(array.ndim)]
+        widths = [(0, (padded - classes) * (i == axis), 0) for i in range(array.ndim)]
         return lax.pad(array, array.dtype.type(0), widths)
 
     parts = read(view(operands, axis, pad, layout))
-    nothing = Summary(
-        parts.top.dtype.type(-jnp.inf), jax.tree.map(lambda v: v.dtype.type(0), parts.sums)
-    )
-    if padding:
-        real = view(
-            lax.broadcasted_iota(jnp.int32, _only(shape, axis, classes + padding), axis) < classes,
-            axis,
-            lambda a: a,
-            layout,
+    if padded > classes:
+        is_real = view(
+            along(jnp.arange(padded) < classes, axis, len(shape)), axis, jnp.asarray, layout
         )
-        parts = jax.tree.map(functools.partial(jnp.where, real), parts, nothing)
-    groups = merge(
-        parts, lambda v: pairwise(lax.max, v, axis), lambda v: pairwise(lax.add, v, axis)
-    )
-    return lax.reduce(groups, nothing, merge_pair, (axis, axis + 1))
+        parts = jax.tree.map(functools.partial(jnp.where, is_real), parts, nothing(parts))
+    return _merge(lambda blocks: blocks, reduce_along(parts, axis + 1), axis)
 
 
-def _only(shape: tuple[int, ...], axis: int, size: int) -> tuple[int, ...]:
-    return tuple(size if i == axis else 1 for i in range(len(shape)))
+def _gather_label(logits: Logits, axis: int) -> jax.Array:
+    index = logits.labels - lax.slice_in_dim(logits.ids, 0, 1, axis=axis)
+
+    def take(array: jax.Array) -> jax.Array:
+        if array.ndim == 0 or array.shape[axis] == 1:
+            return array
+        return jnp.take_along_axis(array, index, axis, mode="clip", wrap_negative_indices=False)
+
+    chosen = jax.tree.map(take, logits.replace(targets=None, class_weights=None))
+    return jnp.where((index >= 0) & (index < logits.values.shape[axis]), chosen.scores(), 0)

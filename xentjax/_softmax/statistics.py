@@ -3,97 +3,105 @@
 import functools
 from collections.abc import Callable
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
+from xentjax._core.arithmetic import keep
 from xentjax._core.meshes import possible_shards
-from xentjax._core.tangents import linearized, rematerialized
+from xentjax._core.tangents import linearized, nonzero
 from xentjax._softmax import one_pass, two_pass
 from xentjax._softmax.logits import Logits, view
-from xentjax._softmax.summary import Summary, Sums, merge, of_each_class
+from xentjax._softmax.summary import FEW, Summary, merge
 
 _CPU, _ACCELERATOR = two_pass, one_pass
 
 
+class Statistics(NamedTuple):
+    """A `Summary` of all classes, with a class axis of size 1. Only this is kept for the gradient."""
+
+    top: jax.Array
+    rest: jax.Array  # NaN if a score is NaN or +inf, or no class is left
+    label_loss: jax.Array | None  # −log p(label)
+    masses: dict[str, jax.Array]
+    spreads: dict[str, jax.Array]
+
+    def log_total(self) -> jax.Array:
+        """`log Σ exp(z − top)`."""
+        return jnp.log1p(self.rest)
+
+    def weighted_loss(self, name: str) -> jax.Array:
+        """`−Σ w·log p` for the weighting of that name."""
+        return self.spreads[name] + self.masses[name] * self.log_total()
+
+    def probabilities(self, scores: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """The softmax, as two terms that add up to it.
+
+        The second is 1 for the leading class, whose `p − 1` the first holds to full precision.
+        """
+        leads = self.leads(scores)
+        small = jnp.where(leads, -self.rest, jnp.exp(scores - self.top)) * (1 / (1 + self.rest))
+        return small, leads.astype(small.dtype)
+
+    def leads(self, scores: jax.Array) -> jax.Array:
+        """True for the class that holds most of the probability, if there is one."""
+        return (scores == self.top) & (self.rest < 0.75)
+
+
 @jax.custom_jvp
+def statistics(logits: Logits) -> Statistics:
+    return finish(summarize(logits), logits.live, logits.axis_name)
+
+
+@functools.partial(statistics.defjvp, symbolic_zeros=True)
+def _statistics_jvp(
+    primals: tuple[Logits], tangents: tuple[Logits]
+) -> tuple[Statistics, Statistics]:
+    (logits,), result = primals, statistics(*primals)
+    tangent = tangent_of(statistics_tangent, primals, tangents, result)
+    return result, tangent if logits.axis_name is None else lax.psum(tangent, logits.axis_name)
+
+
 def summarize(logits: Logits) -> Summary:
-    """Each example's summary, with a class axis of size 1. Only this is kept for the gradient.
-
-    Without labels, `ties` is folded into `rest`, which is then `Σ exp(z − top) − 1`.
-    """
-    return finish(summarize_locally(logits), logits.axis_name)
-
-
-@functools.partial(summarize.defjvp, symbolic_zeros=True)
-def _summarize_jvp(primals: tuple[Logits], tangents: tuple[Logits]) -> tuple[Summary, Summary]:
-    (logits,), summary = primals, summarize(*primals)
-    tangent = rematerialized(summary_tangent, (logits,), tangents, summary)
-    return summary, tangent if logits.axis_name is None else lax.psum(tangent, logits.axis_name)
-
-
-def summarize_locally(logits: Logits) -> Summary:
-    """The summary of the classes in `logits`, ready to be merged with others."""
-    parts, axis = _in_shards(logits, logits)
-    if parts.values.shape[axis] == 1:
-        summary = of_each_class(parts)
-    else:
-        summary = _schedule(lambda schedule, parts: schedule.summarize(parts, axis), parts)
-    if axis == logits.axis and logits.values.shape[axis] > 1:
+    """The summary of the classes in `logits`, which may be only some of all."""
+    parts, axis = _in_shards(logits.replace(live=None), logits)
+    summary = _schedule(lambda schedule, parts: schedule.summarize(parts, axis), parts)
+    if axis == logits.axis:
         return summary
     over = {"axis": logits.axis, "keepdims": True}
     merged = merge(summary, functools.partial(jnp.max, **over), functools.partial(jnp.sum, **over))
-    return merged if axis == logits.axis else jax.tree.map(lambda v: v.squeeze(axis), merged)
+    return jax.tree.map(lambda v: v.squeeze(axis), merged)
 
 
-def finish(summary: Summary, axis_name: Any) -> Summary:
-    """Merges the classes of other devices in, and makes the summary final."""
+def finish(summary: Summary, live: jax.Array | None, axis_name: Any) -> Statistics:
+    """The statistics, given the summary of all classes on this device."""
     if axis_name is not None:
-        across = {"axis_name": axis_name}
-        summary = merge(
-            summary, functools.partial(lax.pmax, **across), functools.partial(lax.psum, **across)
-        )
-    top, sums = summary
-    if sums.ties is not None:
-        sums = sums._replace(rest=sums.rest + (sums.ties - 1), ties=None)
-    return Summary(top, sums)
+        summary = merge(summary, lambda v: lax.pmax(v, axis_name), lambda v: lax.psum(v, axis_name))
+    if live is not None:  # whatever a dropped example held, it now has harmless numbers
+        harmless = jax.tree.map(lambda v: jnp.where(live, v, 1), summary)
+        summary = harmless._replace(top=keep(live, summary.top))
+    top, rest, label, masses, spreads = summary
+    rest = jnp.where(jnp.isinf(top), jnp.nan, rest)
+    label_loss = None if label is None else jnp.abs(top - label) + jnp.log1p(rest)
+    return Statistics(top, rest, label_loss, masses, spreads)
 
 
 def sum_over_classes(terms: Callable[..., jax.Array], logits: Logits, *others: Any) -> jax.Array:
     """Sums `terms(logits, *others)`, an elementwise function, without storing it."""
     operands, axis = _in_shards((logits, *others), logits)
-    if operands[0].values.shape[axis] == 1:
-        sums = terms(*operands)
-    else:
-        sums = _schedule(lambda schedule, parts: schedule.total(terms, parts, axis), operands)
+    sums = _schedule(lambda schedule, parts: schedule.total(terms, parts, axis), operands)
     return sums if axis == logits.axis else jnp.sum(sums, logits.axis)
 
 
-def probabilities(scores: jax.Array, summary: Summary) -> tuple[jax.Array, jax.Array]:
-    """The softmax, from a summary without labels, as two terms that add up to it.
+def statistics_tangent(primals: tuple[Logits], tangents: Any, known: Statistics) -> Statistics:
+    """The part of the tangent that is due to the classes in `primals`. Its transpose is elementwise.
 
-    The second is 1 for the leading class and else 0. The first then holds `p − 1` to full precision.
+    Every loss is the same for any `top`, so that one's tangent is ours to choose. It follows the
+    leading class, if there is one, so that no slope is a difference of two numbers near 1.
     """
-    leads, rest = _leader(scores, summary), summary.sums.rest
-    small = jnp.where(leads, -rest, jnp.exp(scores - summary.top)) * (1 / (1 + rest))
-    return small, leads.astype(small.dtype)
-
-
-def _leader(scores: jax.Array, summary: Summary) -> jax.Array:
-    """The class that holds most of the probability, if there is one. For summaries without labels."""
-    return (scores == summary.top) & (summary.sums.rest < 0.75)
-
-
-def summary_tangent(primals: tuple[Logits], tangents: tuple[Logits], summary: Summary) -> Summary:
-    """The tangent of `summary` that the classes in `primals` cause. Its transpose is elementwise.
-
-    Every loss is the same for any `top`, so its tangent is ours to choose, and we choose it so
-    that no gradient is a difference of two numbers near 1. With labels that is zero. Without,
-    `top` follows the leading class, whose gradient then comes out as a multiple of `rest`.
-    """
-    (logits,), (top, sums) = primals, summary
+    (logits,) = primals
 
     def read(logits: Logits) -> tuple[jax.Array, dict[str, jax.Array]]:
         z = logits.scores()
@@ -103,22 +111,46 @@ def summary_tangent(primals: tuple[Logits], tangents: tuple[Logits], summary: Su
         return jnp.sum(terms, logits.axis, keepdims=True)
 
     (z, weights), (dz, d_weights) = linearized(read, primals, tangents)
-    e, d_label, d_top = jnp.exp(z - top), None, jnp.zeros_like(top)
-    pulls = {name: -jnp.where(z == -jnp.inf, 0, weights[name]) for name in sums.spreads}
+    present, leads, rest = z != -jnp.inf, known.leads(z), known.rest
+    e = jnp.where(leads, 1, jnp.exp(z - known.top))
+    d_label_loss = None
     if logits.labels is not None:
-        is_label = logits.is_label()
-        d_rest = total(jnp.where(is_label, 0, e * dz))
-        d_label = total(jnp.where(is_label, dz, 0))
-    else:
-        leads = _leader(z, summary)
-        d_top = total(jnp.where(leads, dz, 0))
-        d_rest = total(jnp.where(leads, -sums.rest, e) * dz)
-        pulls = {
-            name: jnp.where(leads, sums.masses[name], 0) + pull for name, pull in pulls.items()
-        }
-    gap = jnp.where(jnp.isinf(top - z), 0, top - z)
-    d_spreads = {name: total(pull * dz + gap * d_weights[name]) for name, pull in pulls.items()}
-    return Summary(d_top, Sums(d_rest, d_label, None, jax.tree.map(total, d_weights), d_spreads))
+        slope = jnp.where(logits.is_label() & present, (e - 1) - rest, e)
+        d_label_loss = total(slope * dz / (1 + rest))
+    gap = keep(jnp.isfinite(known.top - z), known.top - z)
+    d_spreads = {
+        name: total(
+            (keep(leads, known.masses[name]) - keep(present, weights[name])) * dz
+            + gap * d_weights[name]
+        )
+        for name in known.spreads
+    }
+    d_top, d_rest = total(keep(leads, dz)), total(jnp.where(leads, -rest, e) * dz)
+    return Statistics(d_top, d_rest, d_label_loss, jax.tree.map(total, d_weights), d_spreads)
+
+
+def tangent_of(
+    rule: Callable[..., Any], primals: tuple[Logits, ...], tangents: Any, *others: Any
+) -> Any:
+    """Calls `rule(primals, tangents, *others)` so that reverse mode keeps its arguments alone."""
+    axis, shape = primals[0].axis, primals[0].values.shape
+
+    def with_classes_first(primals: Any, tangents: Any, *others: Any) -> Any:
+        """A CPU cannot vectorise the gradient over a short last axis, but transposes it quickly."""
+        primals, tangents, others = _move(axis, 0, (primals, tangents, others))
+        primals = tuple(logits.replace(axis=0) for logits in primals)
+        return _move(0, axis, rule(*map(lax.optimization_barrier, (primals, tangents)), *others))
+
+    def on_this_platform(*arguments: Any) -> Any:
+        if 0 < axis == len(shape) - 1 and shape[axis] <= FEW:
+            return lax.platform_dependent(*arguments, cpu=with_classes_first, default=rule)
+        return rule(*arguments)
+
+    return jax.checkpoint(on_this_platform, prevent_cse=False)(primals, nonzero(tangents), *others)
+
+
+def _move(source: int, destination: int, tree: Any) -> Any:
+    return jax.tree.map(lambda v: jnp.moveaxis(v, source, destination) if v.ndim else v, tree)
 
 
 def _schedule(run: Callable[[ModuleType, Any], Any], operands: Any) -> Any:
@@ -136,4 +168,4 @@ def _in_shards(operands: Any, logits: Logits) -> tuple[Any, int]:
     shards = possible_shards(operands, classes)
     if shards == 1:
         return operands, axis
-    return view(operands, axis, lambda array: array, (shards, classes // shards)), axis + 1
+    return view(operands, axis, jnp.asarray, (shards, classes // shards)), axis + 1

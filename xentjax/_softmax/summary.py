@@ -1,7 +1,7 @@
-"""The few numbers per example that a softmax loss needs, and how two sets of them merge."""
+"""The few numbers per example that a softmax loss needs, and how sets of them merge."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,57 +9,61 @@ import jax.numpy as jnp
 from xentjax._core.arithmetic import weigh
 from xentjax._softmax.logits import Logits
 
-
-class Sums(NamedTuple):
-    """Sums over some classes, measured from a score `top` that none of them exceeds.
-
-    A confident example's loss is tiny, and is lost if it is ever added to 1. So `rest` leaves the
-    leading term out: the label's if there is a label, else those that equal `top`.
-    """
-
-    rest: jax.Array  # Σ exp(z − top), without what is left out
-    label: jax.Array | None  # the label's score
-    ties: jax.Array | None  # without a label: how many scores equal `top`
-    masses: dict[str, jax.Array]  # Σ w, for each weighting w
-    spreads: dict[str, jax.Array]  # Σ w·(top − z)
+FEW = 8  # up to this many classes are unrolled
 
 
 class Summary(NamedTuple):
-    top: jax.Array
-    sums: Sums
+    """Sums over the scores `z` of some classes.
+
+    A confident example's loss is tiny, and would be lost if it were ever added to 1. So `rest`
+    leaves out the largest score's term, which is exactly 1.
+    """
+
+    top: jax.Array  # max z
+    rest: jax.Array  # Σ exp(z − top) − 1
+    label: jax.Array | None  # the label's score, or 0 if it is not among these classes
+    masses: dict[str, jax.Array]  # Σ w, for each weighting w
+    spreads: dict[str, jax.Array]  # Σ w·(top − z)
 
 
 def of_each_class(logits: Logits) -> Summary:
     """Summarises every class on its own."""
     z = logits.scores()
-    zeros, ones = jnp.zeros_like(z), jnp.ones_like(z)
-    masses = logits.weightings(z)
-    spreads = {name: zeros for name in masses if name != "uniform"}
-    if logits.labels is None:
-        return Summary(z, Sums(zeros, None, ones, masses, spreads))
-    is_label = logits.is_label()
-    rest, label = jnp.where(is_label, zeros, ones), jnp.where(is_label, z, zeros)
-    return Summary(z, Sums(rest, label, None, masses, spreads))
+    zeros, masses = jnp.zeros_like(z), logits.weightings(z)
+    label = None if logits.labels is None else jnp.where(logits.is_label(), z, 0)
+    return Summary(z, zeros, label, masses, {name: zeros for name in masses if name != "uniform"})
 
 
-def rebase(summary: Summary, top: jax.Array) -> Sums:
-    """The sums measured from a larger, finite `top`. Sums that share a `top` simply add."""
-    sums, gap = summary.sums, top - summary.top
-    scale = jnp.exp(-gap)
-    if sums.ties is None:
-        rest, ties = sums.rest * scale, None
-    else:
-        rest = jnp.where(gap == 0, sums.rest, sums.rest + sums.ties) * scale
-        ties = jnp.where(gap == 0, sums.ties * scale, 0)
-    spreads = {
-        name: spread + weigh(sums.masses[name], gap) for name, spread in sums.spreads.items()
-    }
-    return Sums(rest, sums.label, ties, sums.masses, spreads)
+def nothing(like: Summary) -> Summary:
+    """The summary of no classes."""
+    number = like.top.dtype.type
+    return jax.tree.map(lambda _: number(0), like)._replace(top=number(-jnp.inf), rest=number(-1))
 
 
-def floored(top: jax.Array) -> jax.Array:
-    """`top` without `-inf`, so that a block of dropped classes adds nothing instead of NaN."""
-    return jnp.maximum(top, jnp.finfo(top.dtype).min)
+def merge_pair(a: Summary, b: Summary) -> Summary:
+    a_leads = a.top > b.top  # a NaN may be lost from the top, but lives on in the rest
+
+    def ordered(x: jax.Array, y: jax.Array) -> tuple[jax.Array, jax.Array]:
+        return jnp.where(a_leads, x, y), jnp.where(a_leads, y, x)
+
+    (top, low), (top_rest, low_rest) = ordered(a.top, b.top), ordered(a.rest, b.rest)
+    gap = _gap(top, low)
+    return Summary(
+        top,
+        top_rest + (1 + low_rest) * jnp.exp(-gap),
+        *jax.tree.map(jnp.add, (a.label, a.masses), (b.label, b.masses)),
+        {
+            name: a.spreads[name]
+            + b.spreads[name]
+            + weigh(ordered(a.masses[name], b.masses[name])[1], gap)
+            for name in a.spreads
+        },
+    )
+
+
+def reduce_along(parts: Summary, axis: int) -> Summary:
+    """Merges the parts along `axis`, which is removed, in a single reduction."""
+    return jax.lax.reduce(parts, nothing(parts), merge_pair, [axis])
 
 
 def merge(
@@ -67,30 +71,30 @@ def merge(
     maximum: Callable[[jax.Array], jax.Array],
     total: Callable[[jax.Array], jax.Array],
 ) -> Summary:
-    """Merges the `parts` that `maximum` and `total` reduce over."""
-    top = floored(maximum(jax.lax.stop_gradient(parts.top)))
-    return Summary(top, jax.tree.map(total, rebase(parts, top)))
+    """Merges the parts that `maximum` and `total` reduce over, which may be on other devices."""
+    top = maximum(jax.lax.stop_gradient(parts.top))
+    terms = *rest_terms(parts, top), parts.label, parts.masses, spread_terms(parts, top)
+    rest, ties, *others = jax.tree.map(lambda v: total(v.astype(top.dtype)), terms)
+    return Summary(top, rest + (ties - 1), *others)
 
 
-def merge_pair(a: Summary, b: Summary) -> Summary:
-    top = floored(jnp.maximum(a.top, b.top))
-    return Summary(top, add(rebase(a, top), rebase(b, top)))
+def rest_terms(parts: Summary, top: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """What each part adds to `rest` under a common `top`, and whether it leaves a 1 out."""
+    tied = parts.top == top
+    return jnp.where(tied, parts.rest, (1 + parts.rest) * jnp.exp(parts.top - top)), tied
 
 
-def add(a: Any, b: Any) -> Any:
-    return jax.tree.map(jax.lax.add, a, b)
+def spread_terms(parts: Summary, top: jax.Array) -> dict[str, jax.Array]:
+    """What each part adds to `spreads` under a common `top`."""
+    gap = _gap(top, parts.top)
+    return {name: spread + weigh(parts.masses[name], gap) for name, spread in parts.spreads.items()}
 
 
-def pairwise(
-    op: Callable[[jax.Array, jax.Array], jax.Array], array: jax.Array, axis: int
-) -> jax.Array:
-    """Reduces `axis` to size 1 by halving it, which fixes the order and keeps the error small."""
-    odd_ones = []
-    while (size := array.shape[axis]) > 1:
-        half = size // 2
-        low, high, odd = jax.lax.split(array, (half, half, size % 2), axis)
-        array = op(low, high)
-        odd_ones += [odd] * (size % 2)
-    if odd_ones:
-        array = op(array, jax.tree.reduce(op, odd_ones))
-    return array
+def weighted_terms(logits: Logits, top: jax.Array) -> tuple[dict[str, jax.Array], ...]:
+    """What each class adds to `masses` and `spreads`."""
+    parts = of_each_class(logits)
+    return parts.masses, spread_terms(parts, top)
+
+
+def _gap(top: jax.Array, lower: jax.Array) -> jax.Array:
+    return jnp.where(top == lower, 0, top - lower)  # two dropped classes tie, at -inf

@@ -1,12 +1,12 @@
-"""The CPU's schedule: one pass for the maximum, and one for the sums.
+"""The CPU's schedule: one pass for the maximum, then one for each sum.
 
 It follows from what XLA does on a CPU:
 
-- An ordinary reduction stores its float32 input first. A reduction with several results does not.
-- That kind adds floats in sequence and one at a time, unless it is short enough to unroll. So
-  each covers one `_RUN` of classes, and neighbouring runs share a vector register.
-- A loop over a few chunks of classes keeps the runs' partial sums small. It never slices the
-  examples, so they may be sharded.
+- An ordinary reduction stores its float32 input first. One with two results does not.
+- That kind is vectorised along the last axis if only one of its results is a float. So the other
+  is an integer, and the maximum is taken of integers too.
+- Along any other axis it is vectorised only if it is short enough to unroll. So there a loop
+  takes a few classes at a time. The loop never slices the examples, which may be sharded.
 """
 
 import functools
@@ -18,100 +18,144 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from xentjax._core.sums import streamed_sum, sum_and_count
 from xentjax._softmax.logits import Logits, full_shape, view
-from xentjax._softmax.summary import Summary, floored, of_each_class, pairwise, rebase
+from xentjax._softmax.summary import (
+    FEW,
+    Summary,
+    of_each_class,
+    reduce_along,
+    rest_terms,
+    weighted_terms,
+)
 
-_RUN = 16
-_LANES = 16
-_CHUNKS = range(5, 10)
+_BLOCK = 128  # along the last axis: each vector lane adds few enough terms to keep the bound
+_RUN = 8  # along other axes: what is unrolled
+_STEPS = 17  # ... and the most turns of the loop
 
 
 def summarize(logits: Logits, axis: int) -> Summary:
-    top = floored(_maximum(logits, axis))
-    sums = total(lambda part, top: rebase(of_each_class(part), top), (logits, top), axis)
-    return Summary(top, sums)
+    if logits.values.shape[axis] <= FEW:
+        return jax.tree.map(
+            lambda v: jnp.expand_dims(v, axis), reduce_along(of_each_class(logits), axis)
+        )
+    top, label = _top_and_label(logits, axis)
+
+    def of_blocks(blocks: tuple[Logits, jax.Array], axis: int) -> Any:
+        part, top = lax.optimization_barrier(blocks)
+        return sum_and_count(*rest_terms(of_each_class(part), top), axis)
+
+    rest, ties = _fold(of_blocks, _add, (logits, top), axis)
+    return Summary(
+        top,
+        rest + (ties - 1).astype(rest.dtype),
+        label,
+        *total(weighted_terms, (logits, top), axis),
+    )
 
 
 def total(terms: Callable[..., Any], operands: tuple[Any, ...], axis: int) -> Any:
     """Sums each array of `terms(*operands)`, an elementwise function, over `axis`."""
-    return _fold(terms, operands, axis, lax.add, 0)
+    terms = jax.jit(terms)  # traced once, though each sum calls it
+    structure = jax.tree.structure(jax.eval_shape(terms, *operands))
+    if structure.num_leaves == 0:
+        return structure.unflatten([])
+
+    def of_blocks(blocks: Any, axis: int) -> Any:
+        def one(index: int) -> jax.Array:
+            # The barrier stops XLA from sharing work between the passes, by storing it.
+            return streamed_sum(
+                jax.tree.leaves(terms(*lax.optimization_barrier(blocks)))[index], axis
+            )
+
+        return structure.unflatten(map(one, range(structure.num_leaves)))
+
+    return _fold(of_blocks, _add, operands, axis)
 
 
-def _maximum(logits: Logits, axis: int) -> jax.Array:
-    # Integers may be reordered, so along the last axis one long reduction is vectorised.
-    keys = np.dtype(f"int{8 * logits.dtype.itemsize}")
-    least = np.iinfo(keys).min
+def _add(a: Any, b: Any) -> Any:
+    return jax.tree.map(lax.add, a, b)
 
-    def flip(bits: jax.Array) -> jax.Array:
-        """Maps a float's bits to an integer in the same order, and back."""
-        return bits ^ ((bits >> (8 * keys.itemsize - 1)) & np.iinfo(keys).max)
 
-    def read(part: Logits) -> jax.Array:
-        return flip(lax.bitcast_convert_type(part.scores(), keys))
+def _top_and_label(logits: Logits, axis: int) -> tuple[jax.Array, jax.Array | None]:
+    def combine(a: Any, b: Any) -> Any:
+        return lax.max(a[0], b[0]), a[1] | b[1]
 
-    if axis == logits.values.ndim - 1:
-        best = jnp.expand_dims(_reduce(read(logits), axis, lax.max, least), axis)
+    def of_blocks(blocks: Logits, axis: int) -> Any:
+        blocks = lax.optimization_barrier(blocks)
+        bits = _bits(blocks.scores())
+        chosen = bits if blocks.labels is None else jnp.where(blocks.is_label(), bits, 0)
+        nothing = bits.dtype.type(np.iinfo(bits.dtype).min), bits.dtype.type(0)
+        return lax.reduce((_ordered(bits), chosen), nothing, combine, [axis])
+
+    if axis == logits.values.ndim - 1:  # exact, so it needs no blocks
+        best, chosen = (jnp.expand_dims(v, axis) for v in of_blocks(logits, axis))
     else:
-        best = _fold(read, (logits,), axis, lax.max, least)
-    return lax.bitcast_convert_type(flip(best), logits.dtype)
+        best, chosen = _fold(of_blocks, combine, logits, axis)
+    top, label = (lax.bitcast_convert_type(v, logits.dtype) for v in (_ordered(best), chosen))
+    if logits.labels is None:
+        return jnp.where(chosen == 0, 0, top), None  # an unused result would be dropped
+    return top, label
+
+
+def _bits(values: jax.Array) -> jax.Array:
+    return lax.bitcast_convert_type(values, np.dtype(f"int{8 * values.dtype.itemsize}"))
+
+
+def _ordered(bits: jax.Array) -> jax.Array:
+    """Maps floats' bits to integers in the floats' order, and back."""
+    return bits ^ ((bits >> (8 * bits.dtype.itemsize - 1)) & np.iinfo(bits.dtype).max)
 
 
 def _fold(
-    terms: Callable[..., Any], operands: tuple[Any, ...], axis: int, op: Any, identity: int
+    of_blocks: Callable[[Any, int], Any],
+    combine: Callable[[Any, Any], Any],
+    operands: Any,
+    axis: int,
 ) -> Any:
+    """Reduces blocks of classes with `of_blocks`, and their results with `combine`."""
     shape = full_shape(operands)
-    classes = shape[axis]
-    chunks, block = _plan(classes, is_last=axis == len(shape) - 1)
-    width = int(np.prod(block))
+    classes, is_last = shape[axis], axis == len(shape) - 1
+    size = _BLOCK if is_last else _RUN
+    blocks, left_over = divmod(classes, size)
 
-    def of_chunk(chunk: Any, fresh: jax.Array | None) -> Any:
-        values = terms(*chunk)
-        if fresh is not None:
-            values = jax.tree.map(lambda v: jnp.where(fresh, v, identity), values)
-        partial = _reduce(values, axis + 1, op, identity)
-        return jax.tree.map(
-            lambda v: pairwise(op, pairwise(op, v, axis), axis + 1).squeeze(axis + 1), partial
-        )
-
-    if chunks == 1 and width == classes:
-        return of_chunk(view(operands, axis, lambda array: array, block), None)
-
-    def step(index: jax.Array) -> Any:
-        # Without the barrier, jax 0.10 converts all bfloat16 logits to float32 ahead of the loop.
-        arrays, start = lax.optimization_barrier(
-            (operands, lax.min(index * width, np.int32(classes - width)))
-        )
-        cut = functools.partial(
-            lax.dynamic_slice_in_dim,
-            start_index=start,
-            slice_size=width,
-            axis=axis,
-            allow_negative_indices=False,
-        )
-        fresh = None
-        if classes % width:  # the last chunk overlaps the one before it
-            position = start + jnp.arange(width, dtype=jnp.int32)
-            fresh = (position >= index * width).reshape(
-                (1,) * axis + block + (1,) * (len(shape) - axis - 1)
+    def of_span(start: Any, count: int, size: int) -> Any:
+        def cut(array: jax.Array) -> jax.Array:
+            return lax.dynamic_slice_in_dim(
+                array, start, count * size, axis, allow_negative_indices=False
             )
-        return of_chunk(view(arrays, axis, cut, block), fresh)
 
-    step = jax.jit(step)  # traced once, for its result's type and for the loop
-    start = jax.tree.map(lambda t: jnp.full_like(t, identity), jax.eval_shape(step, np.int32(0)))
-    indices = jnp.arange(chunks, dtype=jnp.int32)
-    return lax.scan(lambda so_far, i: (jax.tree.map(op, so_far, step(i)), None), start, indices)[0]
+        # Tied to `start`, or jax 0.10 converts all bfloat16 logits to float32 ahead of a loop.
+        arrays = (
+            operands if isinstance(start, int) else lax.optimization_barrier((operands, start))[0]
+        )
+        return _pairwise(combine, of_blocks(view(arrays, axis, cut, (count, size)), axis + 1), axis)
+
+    spans = [of_span(blocks * size, 1, left_over)] if left_over else []
+    if is_last or blocks == 1:
+        spans += [of_span(0, blocks, size)] if blocks else []
+    elif blocks:
+        per_step = -(-blocks // _STEPS)
+        steps, spare = divmod(blocks, per_step)
+        spans += [of_span(steps * per_step * size, spare, size)] if spare else []
+        first = functools.reduce(combine, spans) if spans else of_span(0, per_step, size)
+        starts = np.arange(0 if spans else 1, steps, dtype=np.int32) * (per_step * size)
+        return lax.scan(
+            lambda so_far, i: (combine(so_far, of_span(i, per_step, size)), None), first, starts
+        )[0]
+    return functools.reduce(combine, spans)
 
 
-def _plan(classes: int, *, is_last: bool) -> tuple[int, tuple[int, int, int]]:
-    """The number of chunks, and a chunk's shape: groups × run × lanes."""
-    if classes <= _RUN:
-        return 1, (1, classes, 1)
-    lanes = _LANES if is_last and classes >= 4 * _RUN * _LANES else 1
-    groups = -(-classes // (_RUN * lanes))
-    per_chunk = min((-(-groups // n) for n in _CHUNKS), key=lambda size: -groups % size)
-    return -(-groups // per_chunk), (per_chunk, _RUN, lanes)
+def _pairwise(combine: Callable[[Any, Any], Any], tree: Any, axis: int) -> Any:
+    """Reduces `axis` to size 1 by halving it, which fixes the order and keeps the error small."""
 
+    def part(start: int, stop: int) -> Any:
+        return jax.tree.map(lambda v: lax.slice_in_dim(v, start, stop, axis=axis), tree)
 
-def _reduce(values: Any, axis: int, op: Any, identity: int) -> Any:
-    identities = jax.tree.map(lambda v: v.dtype.type(identity), values)
-    return lax.reduce(values, identities, lambda a, b: jax.tree.map(op, a, b), (axis,))
+    odd_ones = []
+    while (size := jax.tree.leaves(tree)[0].shape[axis]) > 1:
+        half = size // 2
+        if size % 2:
+            odd_ones.append(part(size - 1, size))
+        tree = combine(part(0, half), part(half, 2 * half))
+    return functools.reduce(combine, [*odd_ones, tree])
