@@ -117,6 +117,21 @@ def test_says_when_it_needs_params(tx, dtype):
         jax.eval_shape(lambda: tx.update(x, tx.init(x)))
 
 
+def test_gradients_are_not_broadcast():
+    tx = xentjax.adam(0.1)
+    with pytest.raises(ValueError, match=r"shape \(2, 1\)"):
+        tx.update(np.ones((2, 1)), tx.init(np.ones(2)))
+
+
+def test_mixed_widths_need_no_implicit_promotion(x64, strict):
+    adamw = xentjax.adamw(0.1, eps_root=1e-9, nesterov=True)
+    tx = xentjax.skip_nonfinite(optax.chain(xentjax.clip_by_global_norm(1.0), adamw))
+    params = [np.ones(2, dtype) for dtype in ("float16", "float32", "float64", "complex64")]
+    grads = [np.ones(2, dtype) for dtype in ("float64", "float64", "float32", "complex64")]
+    state = jax.eval_shape(tx.init, params)
+    assert jax.eval_shape(tx.update, grads, state, params)[1] == state
+
+
 def test_float32_needs_no_params():
     tx, x = xentjax.adam(0.5), np.float32([3, -4])
     assert_close(tx.update(x, tx.init(x))[0], f64([-0.5, 0.5]))

@@ -160,6 +160,20 @@ def test_misuse_is_explained():
         jax.jit(xentjax.raise_if_stalled)(state)
     with pytest.raises(ValueError, match="limit"):
         xentjax.raise_if_stalled(state, limit=0)
+    with pytest.raises(TypeError, match="must be an optimizer"):
+        xentjax.skip_nonfinite(xentjax.adam)
+    with pytest.raises(ValueError, match="under vmap"):
+        xentjax.keep_if_applied(jax.tree.map(lambda x: np.stack([x, x]), state), 1.0, 2.0)
+
+
+@pytest.mark.parametrize("tx", both_paths(xentjax.adamw(0.5, weight_decay=0.0)))
+def test_leaves_without_gradients(tx):
+    params = {"w": 1.0, "frozen": np.float16(1), "ids": np.arange(2), "act": jnp.sin}
+    no_gradient = np.zeros(2, jax.dtypes.float0)
+    grads = {"w": 3.0, "frozen": None, "ids": no_gradient, "act": None}
+    updates, state = tx.update(grads, tx.init(params), params)
+    assert_close(updates, {"w": -0.5, "frozen": None, "ids": f64([0, 0]), "act": None})
+    assert counts(state) == (0, 0)
 
 
 def test_batch_statistics_roll_back_with_a_skipped_step():

@@ -88,9 +88,9 @@ def test_bfloat16_steps_keep_their_size():
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def extreme_directions(mu_dtype, nu_dtype, grads):
+def extreme_directions(mu_dtype, nu_dtype, b1, b2, grads):
     """For each constant gradient, the largest and the last of 6000 steps."""
-    tx = xentjax.scale_by_adam(mu_dtype=mu_dtype, nu_dtype=nu_dtype)
+    tx = xentjax.scale_by_adam(b1, b2, mu_dtype=mu_dtype, nu_dtype=nu_dtype)
 
     def body(_, carry):
         direction, state = tx.update(grads, carry[2])
@@ -102,10 +102,11 @@ def extreme_directions(mu_dtype, nu_dtype, grads):
 @pytest.mark.parametrize("nu_dtype", [*HALVES, None])
 @pytest.mark.parametrize("mu_dtype", [*HALVES, None])
 def test_no_constant_gradient_gives_an_oversized_step(mu_dtype, nu_dtype):
-    grads = np.float32([*np.geomspace(1e-10, 1e6, 1500), *np.geomspace(1e-37, 3.4e38, 500)])
-    largest, last = map(np.asarray, extreme_directions(mu_dtype, nu_dtype, grads))
-    assert largest.max() <= 1.2
-    assert last[grads > 1e-4].min() > 0.9
+    grads = np.float32([*np.geomspace(1e-10, 1e6, 800), *np.geomspace(1e-37, 3.4e38, 200)])
+    for b1, b2 in [(0.9, 0.999), (0.9, 0.95), (0.99, 0.99), (0.5, 0.9999)]:
+        largest, last = map(np.asarray, extreme_directions(mu_dtype, nu_dtype, b1, b2, grads))
+        assert largest.max() <= 1.2
+        assert last[grads > 1e-4].min() > 0.9
 
 
 @pytest.mark.parametrize("dtype", HALVES)

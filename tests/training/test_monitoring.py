@@ -78,8 +78,10 @@ def test_histogram_of_any_floats(values):
         (np.array([[1e38, -3e38], [NAN, 0]], jnp.bfloat16), 2**16),
         (np.uint8([0, 255]), 7),
         (np.array([True, False]), 2),
+        (np.int64([2**40, 1]), 2),
+        (np.float64([1e300, 1]), 2),
     ],
-    ids=["empty", "scalar", "many bins", "uint8", "bool"],
+    ids=["empty", "scalar", "many bins", "uint8", "bool", "int64", "float64"],
 )
 def test_histogram_of_odd_arrays(values, bins):
     assert_histogram_is_right(values, bins)

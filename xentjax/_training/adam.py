@@ -55,7 +55,8 @@ def adam(
         learning_rate: A number, or a schedule, which is called with the steps taken so far.
         b1: The decay of the first moment, in [0, 1).
         b2: The decay of the second moment, in [0, 1).
-        eps: Added outside the root. `None` is the `default_epsilon` of the moments' dtypes.
+        eps: Added outside the root. `None` is `default_epsilon(nu_dtype, b2)`, and with a
+            float16 `mu_dtype` at least `2e-8 / (1 − b1)`.
         eps_root: Added inside the root. The update is differentiable without it.
         mu_dtype: The dtype that stores `m`; by default float32, or float64 for float64
             parameters. float16 and bfloat16 are rounded to stochastically.

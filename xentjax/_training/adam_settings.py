@@ -70,7 +70,7 @@ class Settings:
         nesterov: bool,
     ) -> Self:
         """The settings for a user's arguments, or an error that names the wrong one."""
-        _check_not_half(b1=b1, b2=b2, eps=eps)
+        _check_not_half(b1=b1, b2=b2, eps=eps, eps_root=eps_root)
         _check_range("b1", b1, below=1)
         _check_range("b2", b2, below=1)
         _check_range("eps", eps)
@@ -78,8 +78,9 @@ class Settings:
         mu = None if mu_dtype is None else _moment_dtype("mu_dtype", mu_dtype)
         nu = None if nu_dtype is None else _moment_dtype("nu_dtype", nu_dtype)
         if eps is None:
-            # A float16 first moment is too coarse for the usual epsilon, as a second moment is.
-            eps = default_epsilon(jnp.float16 if jnp.float16 in (mu, nu) else jnp.float32, b2)
+            eps = default_epsilon(jnp.float32 if nu is None else nu, b2)
+            if mu == jnp.float16:
+                eps = _cover_float16_mu(eps, b1)
         has_eps_root = not (isinstance(eps_root, numbers.Real) and eps_root == 0)
         return cls(b1, b2, eps, eps_root if has_eps_root else None, mu, nu, bool(nesterov))
 
@@ -110,6 +111,12 @@ class Settings:
         return moments.coefficients(
             count, self.b1, self.b2, self.eps, self.eps_root, nesterov=self.nesterov
         )
+
+
+def _cover_float16_mu(eps: Any, b1: Any) -> Any:
+    """Raise `eps` over a subnormal `m`'s rounding, which the bias correction magnifies."""
+    floor = float(jnp.finfo(jnp.float16).smallest_subnormal) / (3 * (1 - b1))
+    return jnp.maximum(eps, floor) if isinstance(eps + floor, Array) else max(eps, floor)
 
 
 def _moment_dtype(name: str, dtype: DTypeLike) -> np.dtype:

@@ -52,6 +52,8 @@ def skip_nonfinite(
         >>> print(params + updates, *xentjax.skip_counts(state))
         [1. 1.] 1 1
     """
+    if not (hasattr(inner, "init") and hasattr(inner, "update")):
+        raise TypeError(f"inner must be an optimizer, such as xentjax.adam(1e-3), not {inner!r}.")
     if isinstance(inner, optax.MultiSteps):  # it takes extra arguments, but its type does not say
         inner = optax.GradientTransformationExtraArgs(inner.init, inner.update)
     guarded = optax.with_extra_args_support(inner)
@@ -124,7 +126,8 @@ def keep_if_applied(opt_state: PyTree, new: Tree, old: Tree) -> Tree:
     Args:
         opt_state: The optimizer's state after the step, as for `skip_counts`.
         new: A tree as the step left it.
-        old: The same tree before the step. The result has its dtypes.
+        old: The same tree before the step. The result has its dtypes. Flax NNX changes Variables
+            in place, so run the step on a copy of them: `nnx.merge(..., copy=True)`.
 
     Examples:
         >>> import jax.numpy as jnp, optax, xentjax
@@ -134,6 +137,8 @@ def keep_if_applied(opt_state: PyTree, new: Tree, old: Tree) -> Tree:
         0.5
     """
     consecutive, _ = skip_counts(opt_state)
+    if consecutive.ndim:
+        raise ValueError("This state is a batch of several runs: call keep_if_applied under vmap.")
     return _select(consecutive == 0, new, old)
 
 
@@ -181,7 +186,9 @@ def _params_to_check(updates: PyTree, params: PyTree) -> PyTree:
     def check(update: Any, param: Any) -> Any:
         return _sum_to_check(update, param) if is_inexact(update) and is_inexact(param) else update
 
-    return updates if params is None else jax.tree.map(check, updates, params)
+    if params is None:
+        return updates
+    return jax.tree.map(check, updates, params, is_leaf=lambda update: update is None)
 
 
 @jax.jit

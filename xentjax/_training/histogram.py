@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
@@ -47,6 +48,9 @@ def histogram(values: ArrayLike, *, bins: int = 30) -> Histogram:
     """
     if not (isinstance(bins, numbers.Integral) and 1 <= bins <= _MAX_BINS):
         raise ValueError(f"bins must be a Python integer from 1 to {_MAX_BINS}, not {bins!r}.")
+    if _needs_64_bits(values):
+        with jax.enable_x64(), jax.ensure_compile_time_eval():
+            return jax.device_get(_histogram(jnp.asarray(values), int(bins)))
     values = jnp.asarray(values)
     if jnp.iscomplexobj(values):
         raise TypeError("Complex values have no order. Pass jnp.abs(values), or the real part.")
@@ -56,6 +60,16 @@ def histogram(values: ArrayLike, *, bins: int = 30) -> Histogram:
         replicated = jax.NamedSharding(sharding.mesh, jax.P())
         return jax.sharding.auto_axes(count, out_sharding=replicated)(values)
     return count(values)
+
+
+def _needs_64_bits(values: ArrayLike) -> bool:
+    """Whether `values` are on the host, and JAX's 32 bits would wrap or overflow some."""
+    if not isinstance(values, np.ndarray | np.generic | int | float):
+        return False
+    x = np.asarray(values)
+    if x.dtype == np.float64:
+        return bool((np.isfinite(x) & (np.abs(x) > np.finfo(np.float32).max)).any())
+    return x.dtype in (np.int64, np.uint64) and bool((x != x.astype(np.int32)).any())
 
 
 @jax.jit(static_argnames="bins")

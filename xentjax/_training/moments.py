@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
@@ -71,8 +72,13 @@ def advance(
     Wherever the direction is finite, so are the gradient and both moments. If `live` is false
     the moments stay as they were, and the direction means nothing.
     """
+    if grad.shape != mu.shape:
+        raise ValueError(
+            f"A gradient has shape {grad.shape}, but its state has {mu.shape}. Make the state with "
+            "tx.init(params), from the parameters that these gradients belong to."
+        )
     real = accumulation_dtype(grad.real.dtype, mu.real.dtype, sqrt_nu.dtype)
-    dtype = jnp.result_type(real, 1j) if jnp.iscomplexobj(mu) else real
+    dtype = np.promote_types(real, np.complex64) if jnp.iscomplexobj(mu) else real
     c = jax.tree.map(lambda scalar: scalar.astype(real), shared)
 
     # Were the moments left to saturate, one would do so first and skew their ratio.
@@ -82,18 +88,19 @@ def advance(
         c = jax.tree.map(lambda scalar: jnp.where(live, scalar, 1), c)
 
     old_mean, old_root = mu.astype(dtype), sqrt_nu.astype(real)
-    mean = c.mu_decay * old_mean + c.mu_intake * grad
+    fresh = c.mu_intake.astype(dtype) * grad
+    mean = c.mu_decay.astype(dtype) * old_mean + fresh
     intake = jnp.abs(c.nu_intake.astype(dtype) * grad)
     ceiling = c.nu_intake * (0.999 * jnp.finfo(real).max)  # leaves the root room to round up
     root = hypot(old_root - c.nu_leak * old_root, jnp.where(intake > ceiling, ceiling, intake))
     if live is not None:
         mean, root = jnp.where(live, mean, old_mean), jnp.where(live, root, old_root)
 
-    numerator = mean if c.lookahead is None else c.lookahead * mean + c.mu_intake * grad
+    numerator = mean if c.lookahead is None else c.lookahead.astype(dtype) * mean + fresh
     denominator = root if c.sqrt_eps_root is None else hypot(root, c.sqrt_eps_root)
     eps = jnp.maximum(c.eps, jnp.finfo(real).tiny)  # so that eps=0 gives 0 for a zero gradient
     return (
-        numerator / (denominator + eps) * c.gain,
+        numerator / (denominator + eps).astype(dtype) * c.gain.astype(dtype),
         store_as(mean, mu.dtype, dither(count, stream=0)),
         store_as(root, sqrt_nu.dtype, dither(count, stream=1)),
     )

@@ -43,7 +43,8 @@ class PrecisionReport:
     def __repr__(self) -> str:
         scales = [1.0]
         if self.scale_range and not self.scale_range[0] <= 1 <= self.scale_range[1]:
-            scales.append(self.scale_range[1])
+            low, high = self.scale_range
+            scales.append(min(max(low, 2.0**15), high))  # the nearest to a dynamic scale's start
         title = f"Gradients computed in {self.policy.compute_dtype}, against float32"
         return "\n".join([title, "", *self._table(scales), "", self._verdict()])
 
