@@ -41,6 +41,7 @@ CONTESTANTS = {
     "optax": optax.adam(LEARNING_RATE),
     "xentjax": xentjax.adam(LEARNING_RATE),
     "guarded": xentjax.skip_nonfinite(xentjax.adam(LEARNING_RATE)),
+    "chain guarded": xentjax.skip_nonfinite(optax.chain(xentjax.adam(LEARNING_RATE))),
     "optax guarded": optax.apply_if_finite(optax.adam(LEARNING_RATE), 50),
 }
 
@@ -98,7 +99,7 @@ def main() -> None:
     print(f"jax {jax.__version__}, optax {optax.__version__}, {jax.devices()[0].device_kind}\n")
     print(
         "| Parameters | Donated | optax, ms | xentjax / optax | guarded / xentjax "
-        "| apply_if_finite / optax |\n|---|---|---|---|---|---|"
+        "| guarded chain / xentjax | `apply_if_finite` / optax |\n" + "|---" * 7 + "|"
     )
     for model in args.model or MODELS:
         shapes = MODELS[model]
@@ -108,6 +109,7 @@ def main() -> None:
             print(
                 f"| {model}, {size} | {'yes' if donate else 'no'} | {t['optax'] * 1e3:.3g} "
                 f"| {t['xentjax'] / t['optax']:.2f} | {t['guarded'] / t['xentjax']:.2f} "
+                f"| {t['chain guarded'] / t['xentjax']:.2f} "
                 f"| {t['optax guarded'] / t['optax']:.2f} |",
                 flush=True,
             )

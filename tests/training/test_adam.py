@@ -212,3 +212,13 @@ def test_float32_step_works_in_place(wrap):
     jitted = jax.jit(step, static_argnums=0, donate_argnums=(1, 2))
     compiled = jitted.lower(tx, x, jax.eval_shape(tx.init, x), x).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < 0.1 * x.size
+
+
+@pytest.mark.slow
+def test_guarded_program_grows_linearly_with_the_leaves():
+    def lines(leaves):
+        tx, x = xentjax.skip_nonfinite(xentjax.adam(0.1)), [np.ones(4, np.float32)] * leaves
+        lowered = jax.jit(step, static_argnums=0).lower(tx, x, jax.eval_shape(tx.init, x), x)
+        return lowered.compile().as_text().count("\n")
+
+    assert lines(12) < 3 * lines(4)

@@ -138,7 +138,7 @@ def test_precision_report_when_no_scale_works():
     assert "None is needed" in str(report_for(slopes, Policy.from_name("bfloat16")))
 
 
-@pytest.mark.filterwarnings("error:loss_fn")
+@pytest.mark.filterwarnings("error:loss_fn", "ignore:scatter inputs")  # Flax, on half statistics
 def test_precision_report_on_a_network_whose_bias_gradient_is_noise():
     rngs, x = nnx.Rngs(0), np.random.default_rng(0).standard_normal((16, 4), np.float32)
     model = nnx.Sequential(nnx.Linear(4, 3, rngs=rngs), nnx.BatchNorm(3, rngs=rngs))

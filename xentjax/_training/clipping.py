@@ -14,7 +14,7 @@ from jax.typing import ArrayLike
 from xentjax._core.dtypes import accumulation_dtype
 from xentjax._core.trees import PyTree, inexact_leaves, map_inexact
 from xentjax._training.finite import AxisName
-from xentjax._training.numerics import safe_sqrt, widen
+from xentjax._training.numerics import safe_sqrt
 
 
 def clip_by_global_norm(
@@ -75,17 +75,18 @@ def clip_by_global_norm(
 def _shifted_norm(leaves: list[Array], axes: tuple[Hashable, ...]) -> tuple[Array, Array]:
     """A power of two that brings the largest entry near 1, and the norm times that power."""
     dtype = accumulation_dtype(*(leaf.real.dtype for leaf in leaves))
-    sizes = [jnp.abs(widen(leaf)).astype(dtype) for leaf in leaves]
-    largest = lax.stop_gradient(functools.reduce(jnp.maximum, (x.max(initial=0) for x in sizes)))
+    reals = [(jnp.abs(x) if jnp.iscomplexobj(x) else x).astype(dtype) for x in leaves]
+    largest = functools.reduce(jnp.maximum, (jnp.abs(x).max(initial=0) for x in reals))
+    largest = lax.stop_gradient(largest)
     _, exponent = jnp.frexp(lax.pmax(largest, axes) if axes else largest)
     bound = jnp.finfo(dtype).maxexp - 2
     shift = jnp.ldexp(jnp.ones((), dtype), jnp.clip(-exponent, -bound, bound))
 
     # One collective for each way of splitting, however many leaves there are.
     sums: dict[tuple[Hashable, ...], Array] = {}
-    for size in sizes:
-        split = tuple(axis for axis in axes if _differs_along(size, axis))
-        sums[split] = sums.get(split, 0) + jnp.sum(jnp.square(size * shift))
+    for x in reals:
+        split = tuple(axis for axis in axes if _differs_along(x, axis))
+        sums[split] = sums.get(split, 0) + jnp.sum(jnp.square(x * shift))
     totals = (lax.psum(part, split) if split else part for split, part in sums.items())
     return shift, safe_sqrt(functools.reduce(jnp.add, totals))
 

@@ -1,6 +1,6 @@
 """One answer, shared by all devices, to "is everything finite?"."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any, TypeAlias
 
 import jax
@@ -32,11 +32,18 @@ def all_finite(tree: PyTree, *, axis_name: AxisName = None) -> Array:
         >>> print(xentjax.all_finite({"w": jnp.array([1.0, jnp.inf]), "step": 3}))
         False
     """
-    # Not a chain of `&`, which XLA would copy into every kernel that reads the result.
-    finite = jnp.stack([jnp.array(True), *map(_is_finite, inexact_leaves(tree))]).all()
+    finite = _all([jnp.array(True), *map(_is_finite, inexact_leaves(tree))])
     if axis_name is None:
         return finite
     return lax.psum((~finite).astype(jnp.int32), axis_name) == 0
+
+
+@jax.jit
+def _all(flags: list[Array]) -> Array:
+    # XLA's CPU backend would copy a chain of `&`, or a plain reduction, into each kernel that reads
+    # the result, and compile in a time quadratic in the leaves. It leaves a paired reduction alone.
+    pair = (jnp.stack(flags),) * 2
+    return lax.bitwise_and(*lax.reduce(pair, (True, True), _pairwise(lax.bitwise_and), [0]))
 
 
 @jax.jit
@@ -63,9 +70,13 @@ def _is_finite_on_cpu(x: Array) -> Array:
 
     def largest(pair: Any, first_axis: int) -> Any:
         axes = range(first_axis, pair[0].ndim)
-        return lax.reduce(pair, (zero, zero), lambda a, b: tuple(map(lax.max, a, b)), axes)
+        return lax.reduce(pair, (zero, zero), _pairwise(lax.max), axes)
 
     pair = (bits, bits)
     if x.ndim > 1 and x.size >= _WORTH_SEVERAL_THREADS:
         pair = largest(pair, first_axis=1)  # threads share the axis that is kept
     return lax.max(*largest(pair, first_axis=0)) < np.array(np.inf, x.dtype).view(bits.dtype)
+
+
+def _pairwise(combine: Callable[[Array, Array], Array]) -> Callable[[Any, Any], Any]:
+    return lambda a, b: (combine(a[0], b[0]), combine(a[1], b[1]))
