@@ -8,23 +8,27 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
 
+REACH = 24  # a pixel's logits depend on no pixel further away than this
+
 
 class UNet(nnx.Module):
-    """Maps images `[batch, height, width, 3]` to logits `[batch, height, width, classes]`.
+    """Maps images `[batch, height, width, channels]` to logits `[batch, height, width, classes]`.
 
-    Height and width must be multiples of 4. There is no normalisation layer, so a pixel's logits
-    depend only on the pixels within 24 of it, and a large image can be predicted in tiles.
+    Height and width must be multiples of 4. No layer normalises over the image, so a large one can
+    be predicted in tiles that overlap by `REACH`.
 
     Args:
         classes: The number of classes, the background included.
-        width: Channels at full resolution. They double at each of the two levels below.
+        channels: The number of channels in the images.
+        width: Features at full resolution. They double at each of the two levels below.
         dtype: The dtype of activations and logits. None follows the images and parameters.
         param_dtype: The dtype of the parameters.
         rngs: The source of the initial weights.
 
     Example:
-        >>> model = UNet(2, width=2, dtype=jnp.float16, rngs=nnx.Rngs(0))
-        >>> logits = jax.eval_shape(model, jnp.zeros((1, 16, 16, 3)))
+        >>> def forward(images):
+        ...     return UNet(2, dtype=jnp.float16, rngs=nnx.Rngs(0))(images)
+        >>> logits = jax.eval_shape(forward, jnp.zeros((1, 16, 16, 3)))
         >>> logits.shape, logits.dtype.name
         ((1, 16, 16, 2), 'float16')
     """
@@ -33,6 +37,7 @@ class UNet(nnx.Module):
         self,
         classes: int = 2,
         *,
+        channels: int = 3,
         width: int = 16,
         dtype: DTypeLike | None = None,
         param_dtype: DTypeLike = jnp.float32,
@@ -46,7 +51,7 @@ class UNet(nnx.Module):
             rngs=rngs,
         )
         widths = [width, 2 * width, 4 * width]
-        self.down = nnx.List([Block(a, b, conv) for a, b in pairwise([3, *widths])])
+        self.down = nnx.List([Block(a, b, conv) for a, b in pairwise([channels, *widths])])
         self.narrow = nnx.List([conv(a, b, (1, 1)) for a, b in pairwise(widths[::-1])])
         self.up = nnx.List([Block(a, b, conv) for a, b in pairwise(widths[::-1])])
         self.head = conv(width, classes, (1, 1))
@@ -63,14 +68,15 @@ class UNet(nnx.Module):
 
 
 class Block(nnx.Module):
-    """Two 3×3 convolutions, each followed by a ReLU."""
+    """Two 3×3 convolutions, each followed by a leaky ReLU: with so few features, none may die."""
 
     def __init__(self, inputs: int, outputs: int, conv: partial[nnx.Conv]) -> None:
         self.first = conv(inputs, outputs, (3, 3))
         self.second = conv(outputs, outputs, (3, 3))
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        return nnx.relu(self.second(nnx.relu(self.first(x))))
+        x = nnx.leaky_relu(self.first(x), 0.1)
+        return nnx.leaky_relu(self.second(x), 0.1)
 
 
 def _halve(x: jax.Array) -> jax.Array:

@@ -1,0 +1,186 @@
+"""Finding, pairing and decoding image files."""
+
+import contextlib
+import dataclasses
+import re
+import unicodedata
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+
+import imagecodecs
+import numpy as np
+import tifffile
+from PIL import Image, ImageOps
+
+from xentjax.examples.unet.errors import InputError
+
+MAX_PIXELS = 50_000_000
+_FORMATS = ("PNG", "JPEG", "TIFF", "BMP", "GIF")
+_EXTENSIONS = {".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp", ".gif"}
+_MASK_SUFFIX = re.compile(r"[_-]mask$")
+_TIFF_SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+
+
+@dataclasses.dataclass(frozen=True)
+class Picture:
+    """A decoded file, in the dtype it was saved in."""
+
+    path: Path
+    pixels: np.ndarray  # [height, width, 1 or 3]; indices if there is a palette
+    alpha: np.ndarray | None = None  # [height, width]
+    palette: np.ndarray | None = None  # [256, 3]
+    lossy: bool = False
+
+    def colours(self) -> np.ndarray:
+        """The pixels as they look: one channel if they are all grey, else three."""
+        pixels = self.pixels if self.palette is None else self.palette[self.pixels[..., 0]]
+        return pixels[..., :1].copy() if (pixels == pixels[..., :1]).all() else pixels
+
+
+def list_images(folder: Path) -> dict[str, Path]:
+    """The image files in `folder`, in name order, by their name without case or extension."""
+    if not folder.is_dir():
+        raise InputError(f"{folder} is not a folder. Give a folder of PNG, JPEG or TIFF files.")
+    found: dict[str, Path] = {}
+    for path in sorted(folder.iterdir()):
+        if path.name.startswith(".") or path.suffix.lower() not in _EXTENSIONS or path.is_dir():
+            continue
+        # macOS spells an accent as two characters, other systems as one.
+        key = unicodedata.normalize("NFC", path.stem).casefold()
+        if key in found:
+            raise InputError(f"{found[key]} and {path.name} have one name. Rename or remove one.")
+        found[key] = path
+    if not found:
+        raise InputError(f"{folder} holds no PNG, JPEG or TIFF file. Subfolders are not searched.")
+    return dict(sorted(found.items()))
+
+
+def pair_files(image_folder: Path, mask_folder: Path) -> list[tuple[Path, Path]]:
+    """Each image with the mask of its name, or of its name and `_mask`."""
+    images, masks = list_images(image_folder), list_images(mask_folder)
+    if image_folder.samefile(mask_folder):
+        masks = {key: path for key, path in masks.items() if _MASK_SUFFIX.search(key)}
+        images = {key: path for key, path in images.items() if key not in masks}
+    partners: dict[str, Path] = {}
+    for key, path in masks.items():
+        owner = key if key in images else _MASK_SUFFIX.sub("", key)
+        if owner in partners:
+            raise InputError(f"{partners[owner]} and {path.name} mask one image. Remove one.")
+        partners[owner] = path
+    for key, path in images.items():
+        if key not in partners:
+            raise InputError(
+                f"{path} has no mask. Add {path.stem}_mask.png to {mask_folder}, or remove the "
+                "image."
+            )
+    for key, path in partners.items():
+        if key not in images:
+            raise InputError(f"{path} has no image in {image_folder}. Add it, or remove the mask.")
+    return [(path, partners[key]) for key, path in images.items()]
+
+
+def count_pixels(path: Path) -> int:
+    """The size of an image from its header alone. Refuses stacks, and images past the limit."""
+    with _decoding(path):
+        if _is_tiff(path):
+            with tifffile.TiffFile(path) as tiff:
+                page = tiff.pages.first
+                pixels = page.imagewidth * page.imagelength
+                planes = sum(series.size for series in tiff.series) // page.size
+        else:
+            with Image.open(path, formats=_FORMATS) as image:
+                pixels = image.width * image.height
+                # A camera's JPEG may carry previews as further frames.
+                planes = 1 if image.format == "MPO" else getattr(image, "n_frames", 1)
+    if pixels > MAX_PIXELS:
+        raise _too_large(path)
+    if planes > 1:
+        raise InputError(f"{path} is a stack of {planes} images. Save each as a file of its own.")
+    return pixels
+
+
+def read_picture(path: Path) -> Picture:
+    """Decodes a file. Pillow cuts deep colour to 8 bits, so other decoders take those."""
+    with _decoding(path):
+        if _is_tiff(path):
+            with tifffile.TiffFile(path) as tiff:
+                page = tiff.pages.first
+                if page.bitspersample > 8 or page.sampleformat != tifffile.SAMPLEFORMAT.UINT:
+                    return _from_channels(path, _tiff_channels(page))
+        elif _is_deep_png(path):
+            return _from_channels(path, imagecodecs.png_decode(path.read_bytes()))
+        with Image.open(path, formats=_FORMATS) as image:
+            image.verify()  # decoding alone skips a PNG's checksums
+        with Image.open(path, formats=_FORMATS) as image:
+            return _from_pillow(path, image)
+
+
+def _from_pillow(path: Path, image: Image.Image) -> Picture:
+    lossy = image.format in ("JPEG", "MPO") or image.info.get("compression") == "jpeg"
+    image = ImageOps.exif_transpose(image)  # masks are drawn on the image as it is displayed
+    if image.mode == "P":
+        palette = np.zeros((256, 3), np.uint8)
+        colours = np.reshape(image.getpalette() or [], (-1, 3))
+        palette[: len(colours)] = colours
+        return Picture(path, np.asarray(image)[..., None], palette=palette)
+    if image.mode not in ("L", "LA", "RGB", "RGBA"):
+        image = image.convert("L" if image.mode == "1" else "RGB")
+    return dataclasses.replace(_from_channels(path, np.asarray(image)), lossy=lossy)
+
+
+def _tiff_channels(page: tifffile.TiffPage) -> np.ndarray:
+    array = page.asarray()
+    if page.axes == "SYX":
+        array = np.moveaxis(array, 0, -1)
+    if page.photometric == tifffile.PHOTOMETRIC.MINISWHITE and array.dtype.kind == "u":
+        array = 2**page.bitspersample - 1 - array
+    return array
+
+
+def _from_channels(path: Path, array: np.ndarray) -> Picture:
+    array = np.atleast_3d(array)
+    if array.ndim > 3 or array.shape[-1] > 4 or array.dtype.kind == "c":
+        raise InputError(f"{path} holds {array.dtype} {array.shape}. Save it as grey or RGB.")
+    if not np.isfinite(array).all():
+        raise InputError(f"{path} holds NaN or infinite pixels. Replace them with numbers.")
+    if array.shape[-1] in (2, 4):
+        return Picture(path, array[..., :-1], alpha=array[..., -1])
+    return Picture(path, array)
+
+
+def _header(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return file.read(25)
+
+
+def _is_tiff(path: Path) -> bool:
+    return _header(path).startswith(_TIFF_SIGNATURES)
+
+
+def _is_deep_png(path: Path) -> bool:
+    header = _header(path)
+    return header.startswith(b"\x89PNG") and header[24] == 16
+
+
+def _too_large(path: Path) -> InputError:
+    return InputError(
+        f"{path} has over {MAX_PIXELS // 10**6} million pixels, the limit. Cut it into tiles, or "
+        "scale it down."
+    )
+
+
+@contextlib.contextmanager
+def _decoding(path: Path) -> Iterator[None]:
+    """Decoders raise errors of many types on a damaged file. Names the file in all of them."""
+    try:
+        with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
+            yield
+    except InputError:
+        raise
+    except Image.DecompressionBombError as error:
+        raise _too_large(path) from error
+    except Exception as error:
+        raise InputError(
+            f"{path} cannot be read ({error}). Save it again as PNG or TIFF, or remove it."
+        ) from error

@@ -1,0 +1,172 @@
+"""The two things `xentjax unet` does: train a run, and apply one to new images."""
+
+import dataclasses
+import statistics
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+import xentjax
+from xentjax.examples.unet import data, files
+from xentjax.examples.unet.errors import InputError
+from xentjax.examples.unet.loop import fit
+from xentjax.examples.unet.prediction import pooled_dice, predictor
+from xentjax.examples.unet.report import draw_report
+from xentjax.examples.unet.settings import FOLDER_STEPS, SAMPLE_STEPS, Settings, flag
+from xentjax.examples.unet.storage import (
+    Checkpoint,
+    Record,
+    RunFolder,
+    write_bytes,
+    write_json,
+    write_mask,
+)
+from xentjax.examples.unet.training import Trainer
+
+
+def train(
+    given: Mapping[str, Any], out: Path, *, resume: bool = False, overwrite: bool = False
+) -> None:
+    """Trains into `out`, with the fields of `Settings` that the user has `given`."""
+    folder = RunFolder(out)
+    _check_folder(folder, resume=resume, overwrite=overwrite)
+    earlier = folder.read_record() if resume and folder.record.exists() else None
+    settings = _resumed_settings(given, earlier, out) if earlier else _new_settings(given)
+    if settings.masks and Path(settings.masks).resolve() == folder.predictions.resolve():
+        raise InputError(f"This run would replace {settings.masks}. Choose another --out.")
+    dataset = data.load(settings)
+    record = Record(settings, dataset.mask_values, dataset.digest)
+    if earlier and earlier.data_digest != record.data_digest:
+        raise InputError(
+            f"The images or masks differ from those the run in {out} began with "
+            f"({earlier.settings.images or 'the sample image'}). Use those, or another --out."
+        )
+    with folder.locked():
+        if not earlier:
+            _check_folder(folder, resume=False, overwrite=overwrite)  # loading took a while
+            folder.start(record)
+        trainer = Trainer(settings, len(dataset.mask_values))
+        start = Checkpoint(trainer.init(), np.zeros(0, np.float32))
+        if folder.saved():
+            start = folder.restore(start.state)
+        _introduce(dataset, settings)
+        if resume:
+            print(f"Resuming at step {start.step}." if start.step else "No checkpoint to resume.")
+        _evaluate(trainer, fit(trainer, start, dataset, folder), dataset, folder)
+
+
+def predict(images: Path, out: Path, *, overwrite: bool = False) -> None:
+    """Labels each image in `images` with the run in `out`."""
+    folder = RunFolder(out)
+    if RunFolder(images).record.exists() or not (folder.record.exists() and folder.saved()):
+        raise InputError(
+            f"Found no trained run in {out} to apply to images in {images}. The form is: "
+            "xentjax unet --predict IMAGES --out RUN"
+        )
+    settings, mask_values, _ = folder.read_record()
+    target = out / f"predictions-{images.resolve().name}"
+    jobs = {path: target / f"{path.stem}.png" for path in files.list_images(images).values()}
+    for source, result in jobs.items():
+        if result.exists() and not overwrite:
+            raise InputError(f"{result} exists. Move it away, or pass --overwrite.")
+        files.count_pixels(source)
+    for source in jobs:  # a damaged file stops the command before it writes anything
+        files.read_picture(source)
+    trainer = Trainer(settings, len(mask_values))
+    checkpoint = folder.restore(trainer.init())
+    if checkpoint.step < settings.steps:
+        print(f"This run is unfinished: using step {checkpoint.step} of {settings.steps}.")
+    label = predictor(trainer, checkpoint.state.params)
+    for source, result in jobs.items():
+        write_mask(result, label(data.normalise(files.read_picture(source).colours())), mask_values)
+    print(f"Wrote {_count(len(jobs), 'prediction')} to {target}")
+
+
+def _check_folder(folder: RunFolder, *, resume: bool, overwrite: bool) -> None:
+    if folder.path.exists() and not folder.path.is_dir():
+        raise InputError(f"{folder.path} is a file. Give --out a folder.")
+    if not (outputs := folder.outputs()):
+        return
+    if not folder.record.exists():
+        raise InputError(
+            f"{outputs[0]} is not from xentjax unet. Move it, or choose another --out."
+        )
+    folder.read_record()  # --overwrite deletes only what is known to be a run of ours
+    if not (resume or overwrite):
+        raise InputError(
+            f"{folder.path} already holds a run. Pass --resume to continue it, --overwrite to "
+            "replace it, or another --out."
+        )
+
+
+def _new_settings(given: Mapping[str, Any]) -> Settings:
+    defaults: dict[str, Any] = {
+        "steps": FOLDER_STEPS if "images" in given else SAMPLE_STEPS,
+        "batch_size": Settings.batch_size + -Settings.batch_size % jax.device_count(),
+    }
+    return Settings(**{**defaults, **given})
+
+
+def _resumed_settings(given: Mapping[str, Any], earlier: Record, out: Path) -> Settings:
+    """Flags left out keep their saved values. Folders may move, since their content is compared."""
+    saved = dataclasses.asdict(earlier.settings)
+    differences = [
+        f"{flag(name)} was {'not set' if saved[name] is None else saved[name]}, now {value}"
+        for name, value in given.items()
+        if name not in ("images", "masks") and value != saved[name]
+    ]
+    if differences:
+        raise InputError(
+            f"The run in {out} has other settings: {'; '.join(differences)}. Leave out what "
+            "differs, or choose another --out."
+        )
+    return dataclasses.replace(earlier.settings, **given)
+
+
+def _introduce(dataset: data.Dataset, settings: Settings) -> None:
+    if settings.images is None:
+        print("Data: one image of nuclei. Rows 0-351 train, and rows 384-511 are held out.")
+    else:
+        print(
+            f"Data: {_count(len(dataset.train), 'image')} to train on, {len(dataset.held_out)} "
+            f"held out. Classes by mask value, background first: {dataset.mask_values}."
+        )
+    devices = _count(jax.device_count(), f"{jax.default_backend().upper()} device")
+    print(f"Training in {settings.policy} on {devices}.", flush=True)
+
+
+def _evaluate(trainer: Trainer, end: Checkpoint, dataset: data.Dataset, folder: RunFolder) -> None:
+    settings, examples, values = trainer.settings, dataset.held_out, dataset.mask_values
+    label = predictor(trainer, end.state.params)
+    predictions = [label(example.image) for example in examples]
+    for example, prediction in zip(examples, predictions, strict=True):
+        write_mask(folder.predictions / f"{example.name}.png", prediction, values)
+    by_class = pooled_dice([example.labels for example in examples], predictions, len(values))
+    foreground = [dice for dice in by_class[1:] if dice is not None]
+    dice = statistics.fmean(foreground) if foreground else None
+    skipped = int(xentjax.skip_counts(end.state.opt_state)[1])
+    score = "undefined (no foreground)" if dice is None else f"{dice:.3f}"
+    summary = f"Held-out Dice {score} after {_count(end.step, 'step')} in {settings.policy}"
+    write_bytes(folder.report, draw_report(examples, predictions, end.losses, summary))
+    metrics = {
+        "dice": dice,
+        "dice_by_mask_value": dict(zip(values, by_class, strict=True)),
+        "steps": end.step,
+        "skipped_steps": skipped,
+        "loss_scale": float(end.state.scale.value),
+        "policy": settings.policy,
+        "platform": jax.default_backend(),
+        "devices": jax.device_count(),
+        "held_out": [example.name for example in examples],
+    }
+    write_json(folder.metrics, metrics)
+    caveat = " This measures one image only." if len(examples) == 1 else ""
+    print(f"{summary}, {skipped} skipped.{caveat}")
+    print(f"Wrote {folder.report}, {folder.metrics.name} and {folder.predictions.name}/")
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"

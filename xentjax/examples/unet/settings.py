@@ -1,0 +1,39 @@
+"""Everything that decides a run's result. Each field is a flag of `xentjax unet`."""
+
+import dataclasses
+import typing
+
+POLICIES = ("float32", "mixed_bfloat16", "mixed_float16", "bfloat16", "float16")
+SAMPLE_STEPS = 500
+FOLDER_STEPS = 4000
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Settings:
+    """The defaults train on the sample image."""
+
+    policy: str = "mixed_float16"
+    steps: int = SAMPLE_STEPS
+    seed: int = 0
+    learning_rate: float = 5e-3
+    batch_size: int = 16
+    crop_size: int = 48
+    width: int = 8
+    images: str | None = None
+    masks: str | None = None
+    void: int | None = None
+    binary: bool = False
+    classes: int | None = None
+
+    def __post_init__(self) -> None:
+        """Settings are also read back from a file, which anyone may have edited."""
+        for name, kind in typing.get_type_hints(Settings).items():
+            if not isinstance(getattr(self, name), kind):
+                raise TypeError(f"{name} cannot be {getattr(self, name)!r}")
+        if self.policy not in POLICIES:
+            raise ValueError(f"policy cannot be {self.policy!r}")
+
+
+def flag(field: str) -> str:
+    """The flag that sets `field`."""
+    return "--" + field.replace("_", "-")

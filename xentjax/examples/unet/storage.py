@@ -1,0 +1,195 @@
+"""A run's folder. Each write is atomic, so a kill at any moment leaves a run that can resume."""
+
+import contextlib
+import dataclasses
+import io
+import json
+import os
+import re
+import shlex
+import shutil
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import filelock
+import jax
+import numpy as np
+import orbax.checkpoint as ocp
+from PIL import Image
+
+from xentjax.examples.unet.errors import Diverged, InputError
+from xentjax.examples.unet.settings import Settings
+from xentjax.examples.unet.training import State
+
+FORMAT_VERSION = 1
+_KEPT_CHECKPOINTS = 2
+_FINISHED = re.compile(r"step-(\d+)")  # Orbax adds a suffix to the name while it writes
+
+
+class Record(NamedTuple):
+    """What a run was started with."""
+
+    settings: Settings
+    mask_values: list[int]
+    data_digest: str
+
+
+class Checkpoint(NamedTuple):
+    state: State
+    losses: np.ndarray  # one for each step so far; 0 where the step was skipped
+
+    @property
+    def step(self) -> int:
+        return len(self.losses)
+
+
+class RunFolder:
+    """The files of one run. Whatever else the folder holds is left alone."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.record = path / "run.json"
+        self.checkpoints = path / "checkpoints"
+        self.metrics = path / "metrics.json"
+        self.report = path / "report.png"
+        self.predictions = path / "predictions"
+
+    def outputs(self) -> list[Path]:
+        """Those of a run's files that exist."""
+        paths = [self.record, self.checkpoints, self.metrics, self.report, self.predictions]
+        return [path for path in paths if path.exists()]
+
+    def how_to_resume(self) -> str:
+        return f"Continue with: xentjax unet --resume --out {shlex.quote(str(self.path))}"
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keeps a second process out. The system frees the lock if this one is killed."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        try:
+            held = filelock.FileLock(self.path / ".lock").acquire(blocking=False)
+        except filelock.Timeout:
+            raise InputError(
+                f"Another process is training in {self.path}. Stop it, or choose another --out."
+            ) from None
+        with held:
+            yield
+
+    def start(self, record: Record) -> None:
+        """Replaces an earlier run. Its record goes last, so no checkpoint gets the wrong one."""
+        for path in self.outputs():
+            if path != self.record:
+                _discard(path)
+        fields = record._asdict() | {"settings": dataclasses.asdict(record.settings)}
+        write_json(self.record, {"format_version": FORMAT_VERSION, **fields})
+
+    def read_record(self) -> Record:
+        try:
+            fields = json.loads(self.record.read_bytes())
+            _check_version(self.record, fields["format_version"])
+            settings = Settings(**fields["settings"])
+            return Record(settings, [*map(int, fields["mask_values"])], fields["data_digest"])
+        except (ValueError, KeyError, TypeError) as error:
+            raise InputError(
+                f"{self.record} is damaged, or is not from xentjax unet ({error!r}). Restore it, "
+                "or choose another --out."
+            ) from error
+
+    def saved(self) -> list[Path]:
+        """The complete checkpoints, oldest first."""
+        matches = [_FINISHED.fullmatch(path.name) for path in self.checkpoints.glob("step-*")]
+        names = sorted((int(match[1]), match[0]) for match in matches if match)
+        return [self.checkpoints / name for _, name in names]
+
+    def save(self, checkpoint: Checkpoint) -> None:
+        """Adds a checkpoint, and only then drops the oldest."""
+        arrays = {name: np.asarray(leaf) for name, leaf in _named(checkpoint.state).items()}
+        arrays |= {"losses": checkpoint.losses, "format_version": np.array(FORMAT_VERSION)}
+        if bad := [name for name, array in arrays.items() if not np.isfinite(array).all()]:
+            raise Diverged(f"Step {checkpoint.step} was not saved: {bad[0]} is not finite.")
+        for unfinished in set(self.checkpoints.glob("step-*")) - set(self.saved()):
+            shutil.rmtree(unfinished)
+        with _checkpointer() as checkpointer:
+            checkpointer.save(self.checkpoints.resolve() / f"step-{checkpoint.step}", arrays)
+        for old in self.saved()[:-_KEPT_CHECKPOINTS]:
+            _discard(old)
+
+    def restore(self, like: State) -> Checkpoint:
+        """The newest checkpoint, with the structure of `like`."""
+        path = self.saved()[-1]
+        try:
+            with _checkpointer() as checkpointer:
+                arrays = checkpointer.restore(path.resolve())
+            _check_version(path, arrays["format_version"])
+            leaves = [_matching(arrays, name, leaf) for name, leaf in _named(like).items()]
+            return Checkpoint(
+                jax.tree.unflatten(jax.tree.structure(like), leaves), arrays["losses"]
+            )
+        except InputError:
+            raise
+        except Exception as error:  # Orbax raises many types, the bare Exception among them
+            reason = str(error).partition("\n")[0][:200]
+            raise InputError(
+                f"{path} is damaged ({reason}). Remove it to fall back on the one before."
+            ) from error
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_bytes(path, (json.dumps(value, indent=2, allow_nan=False) + "\n").encode())
+
+
+def write_mask(path: Path, labels: np.ndarray, mask_values: Sequence[int]) -> None:
+    """Writes class ids as a PNG that holds the values of the masks trained on."""
+    values = np.array(mask_values, np.min_scalar_type(max(mask_values)))
+    png = io.BytesIO()
+    Image.fromarray(values[labels]).save(png, "PNG")
+    write_bytes(path, png.getvalue())
+
+
+def write_bytes(path: Path, data: bytes) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(".partial")
+    with partial.open("wb") as file:
+        file.write(data)
+        file.flush()
+        os.fsync(file.fileno())
+    partial.replace(path)
+
+
+def _checkpointer() -> ocp.Checkpointer:
+    return ocp.Checkpointer(ocp.PyTreeCheckpointHandler())
+
+
+def _named(state: State) -> dict[str, Any]:
+    return {
+        jax.tree_util.keystr(path, simple=True, separator="."): leaf
+        for path, leaf in jax.tree.leaves_with_path(state)
+    }
+
+
+def _matching(arrays: dict[str, np.ndarray], name: str, like: jax.Array) -> np.ndarray:
+    array = np.asarray(arrays[name])
+    if (array.shape, array.dtype) != (like.shape, like.dtype):
+        raise ValueError(f"{name} is {array.dtype} {array.shape}, not {like.dtype} {like.shape}")
+    if not np.isfinite(array).all():
+        raise ValueError(f"{name} is not finite")
+    return array
+
+
+def _check_version(path: Path, version: int) -> None:
+    if version > FORMAT_VERSION:
+        raise InputError(
+            f"{path} has format version {version}, and this xentjax reads up to "
+            f"{FORMAT_VERSION}. Upgrade xentjax."
+        )
+
+
+def _discard(path: Path) -> None:
+    """Renames before it deletes, so that half a checkpoint never passes for a whole one."""
+    if path.is_symlink() or not path.is_dir():
+        path.unlink()
+        return
+    doomed = path.with_name(".discarded")
+    shutil.rmtree(doomed, ignore_errors=True)
+    shutil.rmtree(path.rename(doomed))
