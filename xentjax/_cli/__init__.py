@@ -1,1 +1,5 @@
 """The `xentjax` command."""
+
+from xentjax._cli.command import main
+
+__all__ = ["main"]

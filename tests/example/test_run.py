@@ -1,0 +1,216 @@
+"""Whole runs of `xentjax unet`, small enough to take seconds."""
+
+import json
+import os
+import shutil
+import signal
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from tests.example import folders
+from tests.example.folders import assert_same_checkpoint, scene
+from xentjax._cli import main
+from xentjax.examples.unet import data, loop
+from xentjax.examples.unet.errors import Diverged
+from xentjax.examples.unet.prediction import predictor
+from xentjax.examples.unet.storage import RunFolder
+from xentjax.examples.unet.training import Trainer
+
+TINY = ("--steps", 100, "--width", 4, "--crop-size", 24, "--learning-rate", 0.01)
+SAVED = Path(__file__).parent / "saved_run_v1"
+
+
+@pytest.fixture(scope="module", autouse=True)
+def one_compilation():
+    """Runs with equal settings share their compiled step, which is most of their cost."""
+    compile_step, steps = loop.compile_step, {}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(loop, "compile_step", lambda t: steps.setdefault(t.settings, compile_step(t)))
+        yield
+
+
+@pytest.fixture(scope="module")
+def flags(tmp_path_factory):
+    def levels(path, ids):
+        folders.save_png(path, ids * 100)
+
+    return (*folders.make(tmp_path_factory.mktemp("data é"), mask=levels, classes=3), *TINY)
+
+
+@pytest.fixture(scope="module")
+def unbroken(flags, tmp_path_factory):
+    out = tmp_path_factory.mktemp("unbroken")
+    assert main(["unet", *map(str, flags), "--out", str(out)]) == 0
+    return out
+
+
+@pytest.fixture
+def out(unbroken, tmp_path):
+    return shutil.copytree(unbroken, tmp_path / "run")
+
+
+def read_png(path):
+    with Image.open(path) as image:
+        return np.asarray(image)
+
+
+def test_learns_and_reports(command, unbroken):
+    metrics = json.loads((unbroken / "metrics.json").read_text())
+    predicted, truth = read_png(unbroken / "predictions/04.png"), scene(4, classes=3)[1] * 100
+    dice = [
+        2 * ((predicted == v) & (truth == v)).sum() / ((predicted == v).sum() + (truth == v).sum())
+        for v in (100, 200)
+    ]
+    assert metrics["dice"] == pytest.approx(np.mean(dice))
+    assert metrics["dice"] > 0.9
+    assert (metrics["steps"], metrics["devices"], metrics["held_out"]) == (100, 8, ["04"])
+    assert metrics["policy"] == "mixed_float16"
+    assert read_png(unbroken / "report.png").std() > 0
+    assert [path.name for path in RunFolder(unbroken).saved()] == ["step-80", "step-100"]
+    assert command("check", unbroken).status == 0
+
+
+def test_ctrl_c_saves_and_resuming_ends_at_the_same_weights(
+    command, flags, unbroken, out, monkeypatch
+):
+    def draw_batch(examples, settings, step, draw=loop.draw_batch, **options):
+        if step == 33:
+            os.kill(os.getpid(), signal.SIGINT)
+        return draw(examples, settings, step, **options)
+
+    (out / "notes.txt").write_text("mine")
+    with monkeypatch.context() as patch:
+        patch.setattr(loop, "draw_batch", draw_batch)
+        stopped = command("unet", *flags, "--out", out, "--overwrite")
+    assert stopped.status == 130
+    assert "Saved step 33. Continue with: xentjax unet --resume --out" in stopped.err
+    assert all(word in stopped.err for word in ("loss", "scale", "skipped"))
+    assert not (out / "metrics.json").exists()
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
+    (out / "checkpoints/step-40.orbax-checkpoint-tmp").mkdir()  # as a kill leaves it
+    assert "Resuming at step 33" in command("unet", "--resume", "--out", out).out
+    assert_same_checkpoint(out, unbroken)
+    assert (out / "metrics.json").read_text() == (unbroken / "metrics.json").read_text()
+    assert (out / "notes.txt").read_text() == "mine"
+
+
+def test_predict_repeats_the_held_out_prediction(command, flags, out):
+    assert command("unet", "--predict", flags[1], "--out", out).status == 0
+    for index, size in enumerate(folders.SIZES):
+        assert read_png(out / f"predictions-images/{index:02}.png").shape == size
+    np.testing.assert_array_equal(
+        read_png(out / "predictions-images/04.png"), read_png(out / "predictions/04.png")
+    )
+    assert command("unet", "--predict", flags[1], "--out", out).refused("--overwrite")
+    assert command("unet", "--predict", out).refused("--predict IMAGES --out RUN")
+
+
+def test_another_run_is_not_overwritten(command, flags, unbroken, out):
+    assert command("unet", "--out", out).refused("--resume", "--overwrite")
+    with RunFolder(out).locked():
+        assert command("unet", "--out", out, "--overwrite").refused("Another process")
+    (out / "run.json").write_text('{"made by": "another tool"}')
+    assert command("unet", "--out", out, "--overwrite").refused("not from xentjax")
+    (out / "run.json").unlink()
+    assert command("unet", "--out", out, "--overwrite").refused("not from xentjax")
+    assert_same_checkpoint(out, unbroken)
+
+
+def test_resume_names_what_differs(command, flags, out, tmp_path):
+    outcome = command("unet", *flags, "--seed", 1, "--policy", "float16", "--resume", "--out", out)
+    assert outcome.refused("--policy was mixed_float16, now float16; --seed was 0, now 1.")
+    other = folders.make(tmp_path / "other", classes=3, count=7)
+    assert command("unet", *other, "--resume", "--out", out).refused("images or masks differ")
+
+
+def test_a_damaged_checkpoint_is_named(command, out):
+    (out / "checkpoints/step-100/manifest.ocdbt").write_bytes(b"")
+    assert command("unet", "--resume", "--out", out).refused("step-100 is damaged")
+
+
+@pytest.mark.parametrize(
+    ("change", "phrase"),
+    [
+        ({"format_version": 2}, "Upgrade"),
+        ({"settings": {"policy": "float8"}}, "damaged"),
+        ({"settings": {"steps": "many"}}, "damaged"),
+        ({"mask_values": None}, "damaged"),
+    ],
+)
+def test_a_record_that_cannot_be_used(command, out, change, phrase):
+    record = json.loads((out / "run.json").read_text())
+    (out / "run.json").write_text(json.dumps(record | change))
+    assert command("unet", "--resume", "--out", out).refused("run.json", phrase)
+
+
+def test_a_state_that_is_not_finite_is_never_saved(out):
+    folder = RunFolder(out)
+    checkpoint = folder.restore(Trainer(folder.read_record().settings, 3).init())
+    checkpoint.state.params["head"]["bias"] = np.full(3, np.nan, np.float32)
+    with pytest.raises(Diverged, match=r"head\.bias"):
+        folder.save(checkpoint._replace(losses=np.ones(101, np.float32)))
+    assert folder.saved()[-1].name == "step-100"
+
+
+def test_a_run_saved_in_format_1_opens():
+    """The format is supported for good, so never regenerate this folder."""
+    folder = RunFolder(SAVED)
+    settings = folder.read_record().settings
+    trainer = Trainer(settings, 2)
+    state, losses = folder.restore(trainer.init())
+    assert (settings.policy, settings.steps, len(losses)) == ("float16", 60, 48)
+    (example,) = data.load(settings).held_out
+    assert (predictor(trainer, state.params)(example.image) == example.labels).mean() > 0.93
+
+
+@pytest.mark.slow
+def test_a_run_saved_in_format_1_resumes(command, tmp_path):
+    out = shutil.copytree(SAVED, tmp_path / "run")
+    assert "Resuming at step 48" in command("unet", "--resume", "--out", out).out
+    assert json.loads((out / "metrics.json").read_text())["dice"] > 0.8
+
+
+@pytest.mark.slow
+def test_a_stall_prints_the_diagnosis(command, tmp_path):
+    outcome = command("unet", *TINY, "--learning-rate", 1000, "--out", tmp_path)
+    assert outcome.status == 1
+    assert all(text in outcome.err for text in ("--learning-rate", "float16", "model.py:", "conv"))
+    assert "Traceback" not in outcome.err
+    assert command("check", tmp_path).status == 0
+
+
+@pytest.mark.parametrize(
+    ("args", "phrase"),
+    [
+        (["--policy", "half"], "mixed_bfloat16"),
+        (["--steps", "0"], "whole number"),
+        (["--steps", "1e3"], "whole number"),
+        (["--seed", "-1"], "whole number"),
+        (["--crop-size", "30"], "multiple of 4"),
+        (["--learning-rate", "nan"], "positive"),
+        (["--stesp", "5"], "--stesp"),
+        (["--images", "."], "go together"),
+        (["--images", "nowhere", "--masks", "."], "not a folder"),
+        (["--void", "255"], "--masks"),
+        (["--predict", ".", "--steps", "5"], "--steps is for training"),
+        (["--resume", "--overwrite"], "not allowed"),
+        (["--out", __file__], "is a file"),
+        (["--out", f"{__file__}/run"], "Not a directory"),
+    ],
+)
+def test_a_bad_flag_gets_one_line(command, tmp_path, monkeypatch, args, phrase):
+    monkeypatch.chdir(tmp_path)
+    assert command("unet", *args).refused(phrase)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_missing_extra_names_the_install_command(command, monkeypatch):
+    for name in [name for name in sys.modules if name.startswith("xentjax.examples.unet.")]:
+        monkeypatch.delitem(sys.modules, name)
+    monkeypatch.setitem(sys.modules, "tifffile", None)
+    assert command("unet").refused("tifffile", "pip install", "[examples]")
