@@ -117,6 +117,14 @@ def test_says_when_it_needs_params(tx, dtype):
         jax.eval_shape(lambda: tx.update(x, tx.init(x)))
 
 
+def test_a_mask_may_be_a_callable_tree():
+    """As in Equinox, where a mask has the model's own class."""
+    params, mask = (jax.tree_util.Partial(max, *leaves) for leaves in ([1.0, 1.0], [True, False]))
+    tx = xentjax.adamw(1.0, weight_decay=0.25, mask=mask)
+    updates, _ = tx.update(optax.tree.zeros_like(params), tx.init(params), params)
+    assert updates.args == (-0.25, 0)
+
+
 def test_gradients_are_not_broadcast():
     tx = xentjax.adam(0.1)
     with pytest.raises(ValueError, match=r"shape \(2, 1\)"):

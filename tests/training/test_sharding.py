@@ -156,3 +156,23 @@ def test_monitoring_sharded_arrays(axis_type):
     assert xentjax.find_nonfinite(tree) == {"both": (1, 0, 0)}
     result = xentjax.histogram(tree["both"])
     np.testing.assert_array_equal(result.counts, np.histogram(POISONED["both"], result.edges)[0])
+
+
+def test_data_parallel_step_with_a_fault_on_one_device():
+    tx = xentjax.skip_nonfinite(xentjax.adam(0.5), axis_name=AXES)
+
+    def on_each_device(params, x, loss_offset):
+        def loss_fn(params):
+            return jnp.sum(params * x + loss_offset)
+
+        grad_fn = xentjax.scaled_value_and_grad(loss_fn, axis_name=AXES)
+        loss, grads, scale = grad_fn(xentjax.LossScale.dynamic(), params)
+        updates, state = tx.update(grads, tx.init(params), params, value=loss)
+        return grads, params + updates, xentjax.skip_counts(state)[1], scale.value
+
+    specs = {"in_specs": (P(), P(AXES), P(AXES)), "out_specs": P()}
+    step = jax.jit(jax.shard_map(on_each_device, mesh=make_mesh(AxisType.Auto), **specs))
+    params, x = np.ones(2, np.float32), np.ones((8, 2), np.float32)
+    assert_close(step(params, x, 0 * x), (f64([8, 8]), f64([0.5, 0.5]), 0, 2**15))
+    offset = np.float32([[0, 0]] * 7 + [[0, np.inf]])
+    assert_close(step(params, x, offset), (f64([8, 8]), f64([1, 1]), 1, 2**15))
