@@ -42,8 +42,9 @@ def all_finite(tree: PyTree, *, axis_name: AxisName = None) -> Array:
 def _all(flags: list[Array]) -> Array:
     # XLA's CPU backend would copy a chain of `&`, or a plain reduction, into each kernel that reads
     # the result, and compile in a time quadratic in the leaves. It leaves a paired reduction alone.
-    pair = (jnp.stack(flags),) * 2
-    return lax.bitwise_and(*lax.reduce(pair, (True, True), _pairwise(lax.bitwise_and), [0]))
+    pair: Any = (jnp.stack(flags),) * 2
+    pair = lax.reduce(pair, (True, True), _pairwise(lax.bitwise_and), [0])
+    return jnp.stack(pair).all()  # diagnose knows a guard by this last `all`
 
 
 @jax.jit
