@@ -217,6 +217,10 @@ def truncated_tiff(path, array):
     editing(f"{path.name}.tif", lambda content: content[:-99])(path.parent)
 
 
+def two_channels(array):
+    return np.dstack([array, array]).astype("u2")
+
+
 IMAGE, IDS = scene(3)
 COUNTING = np.arange(IDS.size, dtype=np.uint16).reshape(IDS.shape)
 FAULTS = {
@@ -233,6 +237,10 @@ FAULTS = {
     "larger": (editing("images/03.png", claiming_size(10_000)), "50 million"),
     "huge": (editing("images/03.png", claiming_size(100_000)), "50 million"),
     "stack": (replacing("images/03", tiff(lambda x: np.stack([x] * 5)), IMAGE), "stack of 5"),
+    "two-stains": (
+        replacing("images/03", tiff(two_channels, planarconfig="contig"), IMAGE),
+        "channels",
+    ),
     "nan": (replacing("images/03", tiff(lambda x: x * np.nan), IMAGE), "NaN"),
     "jpeg": (replacing("masks/03", pillow(".jpg", scale=255), IDS), "JPEG noise"),
     "once-jpeg": (replacing("masks/03", as_png_after_jpeg, IDS * 255), "JPEG noise"),

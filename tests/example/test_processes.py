@@ -57,7 +57,7 @@ def wait_for(child, folder, pattern):
 
 
 def test_kill_9_at_each_stage(start, unbroken, tmp_path):
-    before_any_save, during_a_save = "run.json", "checkpoints/step-240.*"
+    before_any_save, during_a_save = "run.json", "checkpoints/step-240*"
     while_pruning, while_reporting = "checkpoints/step-480", "predictions"
     for moment in (before_any_save, during_a_save, while_pruning, while_reporting):
         child = start(tmp_path, *TINY, "--resume")
@@ -70,7 +70,7 @@ def test_kill_9_at_each_stage(start, unbroken, tmp_path):
 
 
 def test_ctrl_c_and_sigterm_save(start, unbroken, tmp_path):
-    for number, moment in [(signal.SIGINT, "step-120"), (signal.SIGTERM, "step-360.*")]:
+    for number, moment in [(signal.SIGINT, "step-120"), (signal.SIGTERM, "step-360*")]:
         child = start(tmp_path, *TINY, "--resume")
         wait_for(child, tmp_path / "checkpoints", moment)
         child.send_signal(number)

@@ -1,5 +1,6 @@
 """Whole runs of `xentjax unet`, small enough to take seconds."""
 
+import errno
 import json
 import os
 import shutil
@@ -8,6 +9,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import orbax.checkpoint as ocp
 import pytest
 from PIL import Image
 
@@ -15,7 +17,7 @@ from tests.example import folders
 from tests.example.folders import assert_same_checkpoint, scene
 from xentjax._cli import main
 from xentjax.examples.unet import data, loop
-from xentjax.examples.unet.errors import Diverged
+from xentjax.examples.unet.errors import Diverged, InputError
 from xentjax.examples.unet.prediction import predictor
 from xentjax.examples.unet.storage import RunFolder
 from xentjax.examples.unet.training import Trainer
@@ -112,6 +114,8 @@ def test_predict_repeats_the_held_out_prediction(command, flags, out):
 
 def test_another_run_is_not_overwritten(command, flags, unbroken, out):
     assert command("unet", "--out", out).refused("--resume", "--overwrite")
+    own_masks = ("--images", flags[1], "--masks", out / "predictions")
+    assert command("unet", *own_masks, "--out", out, "--overwrite").refused("would replace")
     with RunFolder(out).locked():
         assert command("unet", "--out", out, "--overwrite").refused("Another process")
     (out / "run.json").write_text('{"made by": "another tool"}')
@@ -157,6 +161,18 @@ def test_a_state_that_is_not_finite_is_never_saved(out):
     assert folder.saved()[-1].name == "step-100"
 
 
+def test_a_full_disk_keeps_the_earlier_checkpoints(out, monkeypatch):
+    def save(*args):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    folder = RunFolder(out)
+    checkpoint = folder.restore(Trainer(folder.read_record().settings, 3).init())
+    monkeypatch.setattr(ocp.Checkpointer, "save", save)
+    with pytest.raises(InputError, match=r"No space.*--resume"):
+        folder.save(checkpoint._replace(losses=np.ones(101, np.float32)))
+    assert [path.name for path in folder.saved()] == ["step-80", "step-100"]
+
+
 def test_a_run_saved_in_format_1_opens():
     """The format is supported for good, so never regenerate this folder."""
     folder = RunFolder(SAVED)
@@ -193,6 +209,7 @@ def test_a_stall_prints_the_diagnosis(command, tmp_path):
         (["--seed", "-1"], "whole number"),
         (["--crop-size", "30"], "multiple of 4"),
         (["--learning-rate", "nan"], "positive"),
+        (["--batch-size", "4096", "--crop-size", "2048"], "Lower --batch-size"),
         (["--stesp", "5"], "--stesp"),
         (["--images", "."], "go together"),
         (["--images", "nowhere", "--masks", "."], "not a folder"),

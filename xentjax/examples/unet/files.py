@@ -106,8 +106,10 @@ def read_picture(path: Path) -> Picture:
         if _is_tiff(path):
             with tifffile.TiffFile(path) as tiff:
                 page = tiff.pages.first
+                if tifffile.EXTRASAMPLE.UNSPECIFIED in page.extrasamples:
+                    raise _not_grey_or_rgb(path)  # the last channel would pass for alpha
                 if page.bitspersample > 8 or page.sampleformat != tifffile.SAMPLEFORMAT.UINT:
-                    return _from_channels(path, _tiff_channels(page))
+                    return _from_channels(path, _tiff_channels(path, page))
         elif _is_deep_png(path):
             return _from_channels(path, imagecodecs.png_decode(path.read_bytes()))
         with Image.open(path, formats=_FORMATS) as image:
@@ -129,7 +131,9 @@ def _from_pillow(path: Path, image: Image.Image) -> Picture:
     return dataclasses.replace(_from_channels(path, np.asarray(image)), lossy=lossy)
 
 
-def _tiff_channels(page: tifffile.TiffPage) -> np.ndarray:
+def _tiff_channels(path: Path, page: tifffile.TiffPage) -> np.ndarray:
+    if page.photometric > tifffile.PHOTOMETRIC.RGB:
+        raise _not_grey_or_rgb(path)
     array = page.asarray()
     if page.axes == "SYX":
         array = np.moveaxis(array, 0, -1)
@@ -141,7 +145,7 @@ def _tiff_channels(page: tifffile.TiffPage) -> np.ndarray:
 def _from_channels(path: Path, array: np.ndarray) -> Picture:
     array = np.atleast_3d(array)
     if array.ndim > 3 or array.shape[-1] > 4 or array.dtype.kind == "c":
-        raise InputError(f"{path} holds {array.dtype} {array.shape}. Save it as grey or RGB.")
+        raise _not_grey_or_rgb(path)
     if not np.isfinite(array).all():
         raise InputError(f"{path} holds NaN or infinite pixels. Replace them with numbers.")
     if array.shape[-1] in (2, 4):
@@ -161,6 +165,12 @@ def _is_tiff(path: Path) -> bool:
 def _is_deep_png(path: Path) -> bool:
     header = _header(path)
     return header.startswith(b"\x89PNG") and header[24] == 16
+
+
+def _not_grey_or_rgb(path: Path) -> InputError:
+    return InputError(
+        f"{path} has channels other than grey, RGB and alpha. Save it as one of those."
+    )
 
 
 def _too_large(path: Path) -> InputError:

@@ -36,7 +36,7 @@ def to_labels(
     labels = []
     for mask in masks:
         ids = mask.pixels != 0 if binary else np.searchsorted(values, mask.pixels)
-        labels.append(np.where(mask.pixels == settings.void, VOID, ids).astype(np.uint8))
+        labels.append(np.where(_is_void(mask.pixels, settings), VOID, ids).astype(np.uint8))
     if len({int(i) for ids in labels for i in np.unique(ids)} - {VOID}) < 2:
         hint = "" if settings.void is None else f", and that --void {settings.void} is no class"
         raise InputError(
@@ -91,7 +91,7 @@ def _read_values(picture: Picture, indexed: bool, settings: Settings) -> _Mask:
             "all that is not black is foreground."
         )
     pixels = pixels.max(axis=-1)
-    values = np.unique(pixels[pixels != settings.void])
+    values = np.unique(pixels[~_is_void(pixels, settings)])
     if (fractions := values[values != np.round(values)]).size:
         raise InputError(f"{path} holds {fractions[0]:g}. Round the mask to whole class ids.")
     if values.size and values[0] < 0:
@@ -100,6 +100,10 @@ def _read_values(picture: Picture, indexed: bool, settings: Settings) -> _Mask:
             "pixels, or number the classes from 0."
         )
     return _Mask(path, pixels, [int(value) for value in values])
+
+
+def _is_void(pixels: np.ndarray, settings: Settings) -> np.ndarray:
+    return np.zeros(pixels.shape, bool) if settings.void is None else pixels == settings.void
 
 
 def _flatten(pixels: np.ndarray, alpha: np.ndarray) -> np.ndarray:

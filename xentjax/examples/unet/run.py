@@ -26,6 +26,8 @@ from xentjax.examples.unet.storage import (
 )
 from xentjax.examples.unet.training import Trainer
 
+_MAX_BATCH_PIXELS = 2**26
+
 
 def train(
     given: Mapping[str, Any], out: Path, *, resume: bool = False, overwrite: bool = False
@@ -52,9 +54,10 @@ def train(
         start = Checkpoint(trainer.init(), np.zeros(0, np.float32))
         if folder.saved():
             start = folder.restore(start.state)
+            print(f"Resuming at step {start.step}.")
+        elif resume:
+            print(f"{out} holds no checkpoint, so this run starts from the beginning.")
         _introduce(dataset, settings)
-        if resume:
-            print(f"Resuming at step {start.step}." if start.step else "No checkpoint to resume.")
         _evaluate(trainer, fit(trainer, start, dataset, folder), dataset, folder)
 
 
@@ -107,7 +110,12 @@ def _new_settings(given: Mapping[str, Any]) -> Settings:
         "steps": FOLDER_STEPS if "images" in given else SAMPLE_STEPS,
         "batch_size": Settings.batch_size + -Settings.batch_size % jax.device_count(),
     }
-    return Settings(**{**defaults, **given})
+    settings = Settings(**{**defaults, **given})
+    if settings.batch_size * settings.crop_size**2 > _MAX_BATCH_PIXELS:
+        raise InputError(
+            f"A batch may hold {_MAX_BATCH_PIXELS:,} pixels. Lower --batch-size or --crop-size."
+        )
+    return settings
 
 
 def _resumed_settings(given: Mapping[str, Any], earlier: Record, out: Path) -> Settings:

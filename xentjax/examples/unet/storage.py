@@ -8,6 +8,7 @@ import os
 import re
 import shlex
 import shutil
+import textwrap
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -110,8 +111,15 @@ class RunFolder:
             raise Diverged(f"Step {checkpoint.step} was not saved: {bad[0]} is not finite.")
         for unfinished in set(self.checkpoints.glob("step-*")) - set(self.saved()):
             shutil.rmtree(unfinished)
-        with _checkpointer() as checkpointer:
-            checkpointer.save(self.checkpoints.resolve() / f"step-{checkpoint.step}", arrays)
+        path = self.checkpoints / f"step-{checkpoint.step}"
+        try:
+            with _checkpointer() as checkpointer:
+                checkpointer.save(path.resolve(), arrays)
+        except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError
+            raise InputError(
+                f"{path} could not be written ({_brief(error)}). Check the disk's free space. "
+                + self.how_to_resume()
+            ) from error
         for old in self.saved()[:-_KEPT_CHECKPOINTS]:
             _discard(old)
 
@@ -129,9 +137,8 @@ class RunFolder:
         except InputError:
             raise
         except Exception as error:  # Orbax raises many types, the bare Exception among them
-            reason = str(error).partition("\n")[0][:200]
             raise InputError(
-                f"{path} is damaged ({reason}). Remove it to fall back on the one before."
+                f"{path} is damaged ({_brief(error)}). Remove it to fall back on the one before."
             ) from error
 
 
@@ -155,6 +162,10 @@ def write_bytes(path: Path, data: bytes) -> None:
         file.flush()
         os.fsync(file.fileno())
     partial.replace(path)
+
+
+def _brief(error: Exception) -> str:
+    return textwrap.shorten(str(error), 160, placeholder=" ...")
 
 
 def _checkpointer() -> ocp.Checkpointer:

@@ -49,7 +49,7 @@ class Trainer:
             settings.learning_rate / 100, settings.learning_rate, warmup, settings.steps
         )
         adam = optax.chain(xentjax.clip_by_global_norm(1.0), xentjax.adam(schedule))
-        # One vector in place of 26 small arrays: the step compiles in a third of the time.
+        # One vector in place of 26 small arrays: the step compiles much faster.
         self.optimizer = optax.flatten(xentjax.skip_nonfinite(adam))
 
     def init(self) -> State:
