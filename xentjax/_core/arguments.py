@@ -98,7 +98,7 @@ def check_reduction(reduction: str) -> None:
 
 def check_number(
     name: str,
-    value: ArrayLike | None,
+    value: ArrayLike,
     *,
     at_most: float = math.inf,
     positive: bool = False,
@@ -108,8 +108,6 @@ def check_number(
 
     A traced value cannot be checked, and is passed on.
     """
-    if value is None:
-        return None
     array = as_array(name, value)
     if array.shape:
         raise ValueError(f"`{name}` must be a scalar, but has shape {array.shape}.")

@@ -33,15 +33,39 @@ def left_to_compiler(
         return call(*args)
 
 
-def possible_shards(tree: Any, classes: int) -> int:
-    """A number of equal parts that any even sharding of `classes` is made of.
+def possible_shards(tree: Any, length: int, smallest: int = 128) -> int:
+    """A number of equal parts that any even sharding of an axis of that `length` is made of.
 
     Under Auto axes the sharding is chosen after tracing, so all of them must be allowed for.
-    `jit(in_shardings=...)` even hides the mesh; there we allow for it when that is cheap.
+    `jit(in_shardings=...)` even hides the mesh; there we allow for it unless the parts would be
+    shorter than `smallest`.
     """
     mesh = mesh_of(tree)
     if not mesh.empty:
         sizes = (size for name, size in mesh.shape.items() if name not in mesh.manual_axes)
-        return math.gcd(classes, math.prod(sizes))
-    shards = math.gcd(classes, jax.device_count())
-    return shards if classes // shards >= 128 else 1
+        return math.gcd(length, math.prod(sizes))
+    shards = math.gcd(length, jax.device_count())
+    return shards if length // shards >= smallest else 1
+
+
+def known_shards(array: jax.Array, axis: int) -> int | None:
+    """Into how many parts `axis` is sharded, if the mesh is Explicit and so the type tells."""
+    mesh, names = mesh_of(array), spec_of(array)[axis]
+    if mesh.auto_axes or not mesh.explicit_axes:
+        return None
+    return math.prod(mesh.shape[name] for name in jax.tree.leaves(names))
+
+
+def varying_like(tree: Any, others: Any) -> Any:
+    """Inside `shard_map`, marks `tree` as varying over each mesh axis that one of `others` does."""
+
+    def axes(array: jax.Array) -> frozenset[Any]:
+        return jax.typeof(array).manual_axis_type.varying
+
+    wanted = frozenset[Any]().union(*map(axes, jax.tree.leaves(others)))
+
+    def one(array: jax.Array) -> jax.Array:
+        missing = tuple(sorted(wanted - axes(array), key=str))
+        return jax.lax.pcast(array, missing, to="varying") if missing else array
+
+    return jax.tree.map(one, tree)

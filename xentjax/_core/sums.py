@@ -1,5 +1,7 @@
-"""Sums that a CPU computes without storing their terms."""
+"""Sums that a CPU computes accurately, and without storing their terms."""
 
+import functools
+import math
 from typing import Any
 
 import jax
@@ -28,26 +30,43 @@ def streamed_sum(terms: jax.Array, axis: int) -> jax.Array:
     return jnp.where(nonzero > 0, total, 0)  # an unused count would be optimised away
 
 
-@jax.custom_jvp
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def sum_over(terms: jax.Array, axes: tuple[int, ...]) -> jax.Array:
+    """`jnp.sum(terms, axes)`, which on a CPU would add up to 32 terms per axis in one sequence."""
+    return lax.platform_dependent(
+        terms, cpu=lambda t: _axis_by_axis(t, axes), default=lambda t: jnp.sum(t, axes)
+    )
+
+
+@sum_over.defjvp
+def _sum_over_jvp(
+    axes: tuple[int, ...], primals: tuple[jax.Array], tangents: tuple[jax.Array]
+) -> Any:
+    return sum_over(primals[0], axes), jnp.sum(tangents[0], axes)
+
+
 def sum_all(terms: jax.Array) -> jax.Array:
-    """`jnp.sum(terms)`."""
-    if not isinstance(terms.size, int) or terms.size < 2**14:
-        return jnp.sum(terms)
-    return lax.platform_dependent(terms, cpu=_sum_in_blocks, default=jnp.sum)
+    return sum_over(terms, tuple(range(terms.ndim)))
 
 
-@sum_all.defjvp
-def _sum_all_jvp(primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> Any:
-    return sum_all(*primals), jnp.sum(*tangents)
+def _axis_by_axis(terms: jax.Array, axes: tuple[int, ...]) -> jax.Array:
+    if isinstance(terms.size, int) and terms.size >= 2**14 and terms.ndim - 1 in axes:
+        terms = _shorten_last_axis(terms, axes)
+    for count, axis in enumerate(sorted(axes, reverse=True)):
+        # The barrier stops XLA from joining the reductions again.
+        terms = jnp.sum(lax.optimization_barrier(terms) if count else terms, axis)
+    return terms
 
 
-def _sum_in_blocks(terms: jax.Array) -> jax.Array:
-    """Streams blocks of the last axis: long enough to vectorise, short enough to stay accurate."""
-    terms = terms.squeeze()
-    length = terms.shape[-1]
-    local = length // possible_shards(terms, length)
+def _shorten_last_axis(terms: jax.Array, axes: tuple[int, ...]) -> jax.Array:
+    """Streams blocks of it: long enough to vectorise, and short enough to stay accurate."""
+    first = terms.ndim - 1
+    while math.prod(terms.shape[first:]) < 64 and first - 1 in axes:
+        first -= 1
+    leading, length = terms.shape[:first], math.prod(terms.shape[first:])
+    local = length // possible_shards(terms, length, smallest=32)
     block = next(size for size in range(min(local, 512), 0, -1) if local % size == 0)
     if block < 16:
-        return jnp.sum(terms)
-    blocks = terms.reshape(*terms.shape[:-1], length // block, block)
-    return jnp.sum(streamed_sum(blocks, terms.ndim))
+        return terms
+    sums = streamed_sum(terms.reshape(*leading, length // block, block), first + 1)
+    return jnp.expand_dims(sums, tuple(range(first + 1, terms.ndim)))

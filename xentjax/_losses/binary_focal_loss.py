@@ -45,10 +45,8 @@ def binary_focal_loss(
     logits, targets, examples = check_binary(
         logits, targets, where, ignore_index, weights, reduction
     )
-    gamma, alpha = (
-        arguments.check_number("gamma", gamma),
-        arguments.check_number("alpha", alpha, at_most=1),
-    )
+    gamma = arguments.check_number("gamma", gamma)
+    alpha = None if alpha is None else arguments.check_number("alpha", alpha, at_most=1)
     return _binary_focal_loss(logits, targets, examples, gamma, alpha)
 
 

@@ -12,6 +12,7 @@ from xentjax._core.arithmetic import divide, keep
 from xentjax._core.dtypes import accumulation_dtype
 from xentjax._core.examples import Examples
 from xentjax._core.labels import check_label_shape, poison
+from xentjax._core.sums import sum_over
 from xentjax._losses.sigmoid import sigmoids
 from xentjax._losses.softmax import Softmax
 from xentjax._softmax.statistics import statistics
@@ -75,10 +76,11 @@ def dice_loss(
 
 @jax.jit
 def _dice_loss(
-    logits: jax.Array, labels: jax.Array, pixels: Examples, *options: Softmax | jax.Array
+    logits: jax.Array, labels: jax.Array, pixels: Examples, softmax: Softmax, *options: jax.Array
 ) -> jax.Array:
     spec = meshes.spec_of(logits)[: pixels.reduction == "none"]
-    return meshes.left_to_compiler(_reduced, spec, logits, labels, pixels, *options)
+    softmax = softmax.sharded_like(logits, softmax.axis)
+    return meshes.left_to_compiler(_reduced, spec, logits, labels, pixels, softmax, *options)
 
 
 def _reduced(
@@ -120,8 +122,8 @@ def _overlap_and_error(
         small, lead = statistics(recipe.replace(labels=None)).probabilities(recipe.scores())
         truth, p, not_p = recipe.is_label(), lead + small, (1 - lead) - small
     over_pixels = tuple(i for i in range(1, logits.ndim) if i != softmax.axis)
-    overlap = jnp.sum(keep(recipe.live, jnp.where(truth, p, 0)), over_pixels)
-    return overlap, jnp.sum(keep(recipe.live, jnp.where(truth, not_p, p)), over_pixels)
+    overlap = sum_over(keep(recipe.live, jnp.where(truth, p, 0)), over_pixels)
+    return overlap, sum_over(keep(recipe.live, jnp.where(truth, not_p, p)), over_pixels)
 
 
 def _share(a: jax.Array, b: jax.Array) -> jax.Array:

@@ -31,6 +31,7 @@ class Softmax:
     softcap: Checked
     axis: int = dataclasses.field(metadata={"static": True})
     axis_name: Any = dataclasses.field(metadata={"static": True})
+    shards: int | None = dataclasses.field(default=None, metadata={"static": True})
 
     @classmethod
     def check(
@@ -51,10 +52,14 @@ class Softmax:
             arguments.check_class_weights(class_weights, shape[axis]),
             arguments.check_number("label_smoothing", label_smoothing, at_most=1, off=0),
             arguments.check_number("z_loss", z_loss, off=0),
-            arguments.check_number("softcap", softcap, positive=True),
+            None if softcap is None else arguments.check_number("softcap", softcap, positive=True),
             axis,
             tuple(axis_name) if isinstance(axis_name, list) else axis_name,
         )
+
+    def sharded_like(self, array: jax.Array, axis: int) -> Self:
+        """Notes how the classes are sharded, before `left_to_compiler` hides it."""
+        return dataclasses.replace(self, shards=meshes.known_shards(array, axis))
 
     def read(self, values: jax.Array, live: jax.Array | None, **more: Any) -> Logits:
         """The recipe for the scores of `values` under these options."""
@@ -72,6 +77,7 @@ class Softmax:
             smoothed=self.label_smoothing is not None,
             axis=self.axis,
             axis_name=self.axis_name,
+            shards=self.shards,
             **more,
         )
 
@@ -149,6 +155,7 @@ def on_any_mesh(loss: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
         spec = meshes.spec_of(logits)
         del spec[softmax.axis]
         spec = spec if examples.reduction == "none" else []
+        softmax = softmax.sharded_like(logits, softmax.axis)
         return meshes.left_to_compiler(loss, spec, logits, examples, softmax, *others)
 
     return wrapped

@@ -38,6 +38,7 @@ class Logits:
     smoothed: bool = _static(False)
     axis: int = _static(0)
     axis_name: Any = _static(None)
+    shards: int | None = _static(None)  # of the class axis, if that is known
 
     @property
     def dtype(self) -> np.dtype:

@@ -68,11 +68,19 @@ def summarize(logits: Logits) -> Summary:
     """The summary of the classes in `logits`, which may be only some of all."""
     parts, axis = _in_shards(logits.replace(live=None), logits)
     summary = _schedule(lambda schedule, parts: schedule.summarize(parts, axis), parts)
-    if axis == logits.axis:
-        return summary
-    over = {"axis": logits.axis, "keepdims": True}
+    return summary if axis == logits.axis else merge_shards(summary, logits.axis)
+
+
+def merge_shards(summary: Summary, axis: int) -> Summary:
+    """Merges along `axis`, which is removed, by reductions that XLA can run across devices."""
+    over = {"axis": axis, "keepdims": True}
     merged = merge(summary, functools.partial(jnp.max, **over), functools.partial(jnp.sum, **over))
     return jax.tree.map(lambda v: v.squeeze(axis), merged)
+
+
+def shards_of(logits: Logits, others: Any) -> int:
+    """Into how many parts the classes may be sharded."""
+    return logits.shards or possible_shards((logits, others), logits.values.shape[logits.axis])
 
 
 def finish(summary: Summary, live: jax.Array | None, axis_name: Any) -> Statistics:
@@ -165,7 +173,7 @@ def _in_shards(operands: Any, logits: Logits) -> tuple[Any, int]:
     The schedules slice the class axis, and slicing a sharded axis would gather it.
     """
     axis, classes = logits.axis, logits.values.shape[logits.axis]
-    shards = possible_shards(operands, classes)
+    shards = shards_of(logits, operands)
     if shards == 1:
         return operands, axis
     return view(operands, axis, jnp.asarray, (shards, classes // shards)), axis + 1

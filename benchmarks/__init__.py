@@ -1,0 +1,1 @@
+"""Speed, memory and accuracy against peers. `docs/performance.md` lists the commands."""

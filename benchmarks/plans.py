@@ -1,0 +1,146 @@
+"""Compile-time plans for an H100, which need no GPU: `python -m benchmarks.plans`."""
+
+from benchmarks import h100  # isort: split
+
+import functools
+import re
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+import xentjax
+from benchmarks.problems import Problem
+from benchmarks.suites import optax_loss
+from xentjax.examples.unet import data, settings, training
+
+Like = jax.ShapeDtypeStruct
+
+
+def losses() -> None:
+    print("| Logits | optax, upcast: moved / temporary | xentjax |\n|---|---|---|")
+    for problem in (
+        Problem("bfloat16", (8192, 128256)),
+        Problem("float16", (16, 135, 64, 72, 64), 1),
+        Problem("bfloat16", (64, 512, 512, 4)),
+        Problem("bfloat16", (32768, 128256)),  # more than 2³¹ logits
+    ):
+        cells = []
+        for loss in (optax_loss, xentjax.cross_entropy):
+            mean = jax.value_and_grad(functools.partial(loss, axis=problem.axis, reduction="mean"))
+            plan = h100.plan(
+                mean, Like(problem.shape, problem.dtype), Like(problem.label_shape, "int32")
+            )
+            cells.append(
+                f"{plan.moved_bytes() / problem.bytes:.2f} / {plan.temp_bytes / problem.bytes:.3f}"
+            )
+        print(f"| {problem} | {' | '.join(cells)} |", flush=True)
+
+
+def head() -> None:
+    def unfused(hidden: jax.Array, kernel: jax.Array, labels: jax.Array) -> jax.Array:
+        logits = jnp.matmul(hidden, kernel, preferred_element_type=jnp.float32)
+        return optax_loss(logits, labels, axis=-1, reduction="mean")
+
+    print(
+        "\n| Width 2304, 256,000 classes, bfloat16 | Unfused optax, MiB | xentjax, MiB |\n|---|---|---|"
+    )
+    for tokens, grid in [(8192, (1, 1)), (16384, (2, 4))]:
+        mesh = jax.sharding.Mesh(
+            np.reshape(h100.devices(grid[0] * grid[1]), grid), ["tokens", "classes"]
+        )
+        arguments = [
+            Like(shape, dtype, sharding=jax.NamedSharding(mesh, spec))
+            for shape, dtype, spec in [
+                ((tokens, 2304), "bfloat16", jax.P("tokens")),
+                ((2304, 256000), "bfloat16", jax.P(None, "classes")),
+                ((tokens,), "int32", jax.P("tokens")),
+            ]
+        ]
+        fused = functools.partial(xentjax.linear_cross_entropy, reduction="mean")
+        theirs, ours = (
+            h100.plan(jax.value_and_grad(f, (0, 1)), *arguments) for f in (unfused, fused)
+        )
+        assert "all-gather" not in ours.hlo
+        assert matmul_dtypes(ours.hlo) == {"bf16"}
+        print(
+            f"| {tokens} tokens on {grid[0]}×{grid[1]} | {theirs.temp_bytes / 2**20:,.0f} | {ours.temp_bytes / 2**20:,.0f} |",
+            flush=True,
+        )
+
+
+def matmul_dtypes(hlo: str) -> set[str]:
+    dtypes = dict(re.findall(r"(%\S+) = (\w+)\[", hlo))
+    calls = re.findall(r" dot\((%\S+), (%[\w.-]+)|custom-call\((%\S+), (%[\w.-]+).*cublas", hlo)
+    return {dtypes[name] for call in calls for name in call if name}
+
+
+def everything() -> None:
+    """Every public function that runs on a device, in float16, and the example's step."""
+    x, y = Like((8, 64, 300), "float16"), Like((8, 64), "int32")
+
+    def family(x: jax.Array, y: jax.Array) -> jax.Array:
+        t, mean = jax.nn.softmax(x), {"reduction": "mean"}
+        extras = {
+            "label_smoothing": 0.1,
+            "z_loss": 1e-4,
+            "softcap": 30.0,
+            "class_weights": jnp.ones(300),
+            **mean,
+        }
+        return (
+            xentjax.cross_entropy(x, y, ignore_index=0, **extras) / xentjax.total_weight(y)
+            + xentjax.linear_cross_entropy(x[..., :64], x[0], y, chunk_size=128, **extras)
+            + xentjax.soft_cross_entropy(x, t, **extras)
+            + xentjax.kl_divergence(
+                x, xentjax.logits_from_probabilities(t), temperature=2.0, **mean
+            )
+            + sum(loss(x, y, **mean) for loss in (xentjax.focal_loss, xentjax.dice_loss))
+            + sum(
+                loss(x, t, **mean)
+                for loss in (xentjax.binary_cross_entropy, xentjax.binary_focal_loss)
+            )
+        )
+
+    def step(x: jax.Array, y: jax.Array) -> Any:
+        policy = xentjax.Policy.from_name("float16")
+        model = xentjax.autocast(
+            lambda x, y: family(xentjax.full_precision(jnp.tanh)(x), y), policy
+        )
+        loss, grads, scale = xentjax.scaled_value_and_grad(model)(policy.loss_scale(), x, y)
+        results = [scale, xentjax.histogram(grads), xentjax.all_finite(grads)]
+        by_hand = optax.chain(
+            xentjax.clip_by_global_norm(1.0), xentjax.scale_by_adam(), xentjax.compensate_rounding()
+        )
+        for tx in (
+            xentjax.adam(1e-3),
+            xentjax.adamw(1e-3, mu_dtype="float16", nu_dtype="float16"),
+            by_hand,
+        ):
+            guarded = xentjax.skip_nonfinite(tx)
+            updates, state = guarded.update(grads, guarded.init(x), x, value=loss)
+            results += [
+                state,
+                xentjax.skip_counts(state),
+                xentjax.keep_if_applied(state, updates, updates * 0),
+            ]
+        return results
+
+    h100.plan(jax.value_and_grad(family), x, y)
+    h100.plan(step, x, y)
+    defaults = settings.Settings()
+    trainer, batch = (
+        training.Trainer(defaults, classes=2),
+        data.draw_batch(data.load(defaults).train, defaults, step=0),
+    )
+    h100.plan(trainer.step, *jax.eval_shape(lambda *a: a, trainer.init(), batch))
+    print("\nEvery public function and the example's step compile for the card.")
+
+
+if __name__ == "__main__":
+    print(f"Plans of jax {jax.__version__} for an H100. These are not timings.\n")
+    losses()
+    head()
+    everything()

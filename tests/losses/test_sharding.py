@@ -1,0 +1,179 @@
+"""Every loss gives the one-device result on a mesh, and never gathers the logits."""
+
+import contextlib
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import xentjax
+from tests.losses import reference
+from tests.losses.family import LOSSES, batch
+from tests.losses.test_linear import assert_matches, layer, unfused
+
+pytestmark = pytest.mark.skipif(jax.device_count() < 8, reason="needs eight devices")
+OPTIONS = {"ignore_index": 3, "label_smoothing": 0.1, "z_loss": 0.01, "reduction": "mean"}
+
+
+def mesh_of(kind):
+    return jax.make_mesh((2, 4), ("data", "model"), axis_types=(kind, kind))
+
+
+def put(mesh, array, *spec):
+    return jax.device_put(array, NamedSharding(mesh, P(*spec)))
+
+
+def run_without_gathering(function, *arguments, **jit_options):
+    compiled = jax.jit(function, **jit_options).lower(*arguments).compile()
+    for collective in ("all-gather", "all-to-all", "collective-permute"):
+        assert collective not in compiled.as_text()
+    return compiled(*arguments)
+
+
+def problem(shape):
+    rng = np.random.default_rng(0)
+    return rng.standard_normal(shape, np.float32), rng.integers(0, shape[-1], shape[:-1], np.int32)
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.parametrize("name", LOSSES)
+def test_every_loss_under_jit(name, kind):
+    mesh, (logits, labels, where) = mesh_of(kind), batch((4, 6, 12))
+
+    def both(logits, labels, where):
+        loss = functools.partial(LOSSES[name], labels=labels, where=where)
+        return loss(logits), jax.value_and_grad(lambda x: loss(x, reduction="mean"))(logits)
+
+    sharded = (
+        put(mesh, logits, "data", None, "model"),
+        put(mesh, labels, "data"),
+        put(mesh, where, "data"),
+    )
+    with jax.set_mesh(mesh):
+        actual = jax.jit(both)(*sharded)
+    assert_matches(actual, jax.jit(both)(logits, labels, where))
+
+
+@pytest.mark.parametrize("name", LOSSES)
+def test_every_loss_inside_shard_map(name):
+    mesh, arrays = mesh_of(AxisType.Auto), batch((4, 6, 12))
+    loss = functools.partial(LOSSES[name], reduction="sum")
+    mapped = jax.shard_map(
+        lambda *a: jax.lax.psum(loss(*a), "data"), mesh=mesh, in_specs=P("data"), out_specs=P()
+    )
+    assert_matches(
+        jax.jit(jax.value_and_grad(mapped))(*arrays), jax.jit(jax.value_and_grad(loss))(*arrays)
+    )
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.parametrize(("axis", "classes"), [(2, 4 * 301), (1, 4 * 35)])
+def test_sharded_classes_and_batch_are_not_gathered(schedule, kind, axis, classes):
+    mesh, (logits, labels) = mesh_of(kind), problem((4, 3, classes))
+    class_weights = np.linspace(1, 2, classes, dtype=np.float32)
+    spec = ["data", None, None]
+    spec[axis] = "model"
+    loss, gradient = run_without_gathering(
+        jax.value_and_grad(
+            lambda x, y: xentjax.cross_entropy(
+                x, y, axis=axis, class_weights=class_weights, **OPTIONS
+            )
+        ),
+        put(mesh, np.moveaxis(logits, -1, axis), *spec),
+        put(mesh, labels, "data"),
+    )
+    assert gradient.sharding.is_equivalent_to(NamedSharding(mesh, P(*spec)), 3)
+    expected = reference.with_options(logits, labels, class_weights=class_weights, **OPTIONS)
+    assert_matches((loss, np.moveaxis(np.asarray(gradient), axis, -1)), expected)
+
+
+@pytest.mark.parametrize(
+    ("shape", "spec"), [((4, 2048), P("data", "model")), ((2**15, 3), P(("data", "model")))]
+)
+def test_in_shardings_hide_the_mesh(shape, spec):
+    mesh, (logits, labels) = mesh_of(AxisType.Auto), problem(shape)
+    actual = run_without_gathering(
+        jax.value_and_grad(lambda x, y: xentjax.cross_entropy(x, y, reduction="mean")),
+        logits,
+        labels,
+        in_shardings=(NamedSharding(mesh, spec), NamedSharding(mesh, P(spec[0]))),
+    )
+    assert_matches(actual, reference.with_options(logits, labels, reduction="mean"))
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+def test_a_sharded_kernel_is_not_gathered(kind):
+    mesh, (arrays, labels) = mesh_of(kind), layer((4, 5), classes=200)
+
+    def loss(arrays, labels):
+        return xentjax.linear_cross_entropy(
+            *arrays[:2], labels, bias=arrays[2], chunk_size=80, **OPTIONS
+        )
+
+    sharded = [
+        put(mesh, arrays[0], "data"),
+        put(mesh, arrays[1], None, "model"),
+        put(mesh, arrays[2], "model"),
+    ]
+    with jax.set_mesh(mesh) if kind == AxisType.Explicit else contextlib.nullcontext():
+        actual = run_without_gathering(jax.value_and_grad(loss), sharded, put(mesh, labels, "data"))
+    assert_matches(actual, unfused(arrays, labels, **OPTIONS))
+
+
+@pytest.mark.parametrize("check_vma", [True, False])
+@pytest.mark.parametrize("fuse", [False, True])
+def test_class_axis_name(fuse, check_vma):
+    arrays, labels = layer((4, 5), classes=48)
+    class_weights, class_mask = np.linspace(1, 2, 48, dtype=np.float32), np.arange(48) >= 12
+    labels = np.maximum(labels, 12)  # so one device holds dropped classes alone
+
+    @functools.partial(
+        jax.shard_map,
+        mesh=mesh_of(AxisType.Auto),
+        in_specs=([P("data"), P(None, "model"), P("model")], P("data"), P("model"), P("model")),
+        out_specs=P(),
+        check_vma=check_vma,
+    )
+    def loss(arrays, labels, class_weights, class_mask):
+        (hidden, kernel, bias), options = (
+            arrays,
+            OPTIONS | {"reduction": "sum", "class_axis_name": "model"},
+        )
+        options |= {"class_weights": class_weights, "class_mask": class_mask}
+        if fuse:
+            local = xentjax.linear_cross_entropy(
+                hidden, kernel, labels, bias=bias, chunk_size=10, **options
+            )
+        else:
+            local = xentjax.cross_entropy(hidden @ kernel + bias, labels, **options)
+        return jax.lax.psum(local, "data")
+
+    actual = run_without_gathering(
+        jax.value_and_grad(loss), arrays, labels, class_weights, class_mask
+    )
+    options = OPTIONS | {
+        "reduction": "sum",
+        "class_weights": class_weights,
+        "class_mask": class_mask,
+    }
+    assert_matches(actual, unfused(arrays, labels, **options))
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+def test_helpers_on_a_mesh(kind):
+    mesh, labels = mesh_of(kind), np.arange(8) % 3
+    total = xentjax.total_weight(put(mesh, labels, "data"), ignore_index=1, class_weights=[1, 2, 4])
+    assert total == 3 * 1 + 2 * 4
+    logits = xentjax.logits_from_probabilities(
+        put(mesh, np.full(8, 0.75, np.float32), "data"), binary=True
+    )
+    np.testing.assert_allclose(logits, np.log(3), rtol=1e-6)
+
+
+def test_class_axis_name_outside_shard_map():
+    with pytest.raises(ValueError, match=r"class_axis_name='model'.*shard_map"):
+        xentjax.cross_entropy(jnp.zeros((2, 3)), [0, 1], class_axis_name="model")

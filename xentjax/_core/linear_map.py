@@ -1,0 +1,77 @@
+"""A linear function with a hand-written transpose, for use in `custom_jvp` rules.
+
+`custom_vjp` would allow the same control over the backward pass, but forbids forward mode. Here
+only transposition is special: under every other transformation the function is simply inlined.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from xentjax._core.tangents import linearized
+
+
+def linear_map(
+    forward: Callable[[Any, Any], Any],
+    transposed: Callable[[Any, Any], Any],
+    fixed: Any,
+    inputs: Any,
+) -> Any:
+    """Returns `forward(fixed, inputs)`, which must be linear in `inputs`.
+
+    `transposed(fixed, cotangents)` gets the results' cotangents as a flat list, with None for zero,
+    and returns those of `inputs`. Neither function may close over traced values.
+    """
+    leaves, structure = jax.tree.flatten((fixed, inputs))
+    count = len(jax.tree.leaves(fixed))
+
+    def flat_forward(*leaves: jax.Array) -> list[jax.Array]:
+        return jax.tree.leaves(forward(*structure.unflatten(leaves)))
+
+    def flat_transposed(cotangents: list[Any], *leaves: Any) -> list[Any]:
+        return [None] * count + jax.tree.leaves(
+            transposed(structure.unflatten(leaves)[0], cotangents)
+        )
+
+    program, shapes = jax.make_jaxpr(forward, return_shape=True)(fixed, inputs)
+    types = tuple(program.out_avals)
+    results = _linear_map.bind(
+        *leaves, forward=flat_forward, transposed=flat_transposed, types=types
+    )
+    return jax.tree.structure(shapes).unflatten(results)
+
+
+def _inline(*leaves: jax.Array, forward: Any, **_: Any) -> list[jax.Array]:
+    return forward(*leaves)
+
+
+def _transpose(cotangents: Sequence[Any], *leaves: Any, transposed: Any, **_: Any) -> list[Any]:
+    results = transposed([None if isinstance(c, ad.Zero) else c for c in cotangents], *leaves)
+    return [
+        c if ad.is_undefined_primal(leaf) else None for c, leaf in zip(results, leaves, strict=True)
+    ]
+
+
+def _jvp(leaves: Sequence[jax.Array], tangents: Sequence[Any], *, forward: Any, **_: Any) -> Any:
+    return linearized(
+        forward, list(leaves), [None if isinstance(t, ad.Zero) else t for t in tangents]
+    )
+
+
+def _batch(leaves: Sequence[jax.Array], axes: Sequence[int | None], **params: Any) -> Any:
+    results = jax.vmap(functools.partial(_inline, **params), in_axes=tuple(axes))(*leaves)
+    return results, [0] * len(results)
+
+
+_linear_map = Primitive("xentjax_linear_map")
+_linear_map.multiple_results = True
+_linear_map.def_impl(_inline)
+_linear_map.def_abstract_eval(lambda *leaves, types, **_: types)
+mlir.register_lowering(_linear_map, mlir.lower_fun(_inline, multiple_results=True))
+ad.primitive_transposes[_linear_map] = _transpose
+ad.primitive_jvps[_linear_map] = _jvp
+batching.primitive_batchers[_linear_map] = _batch
