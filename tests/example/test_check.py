@@ -111,6 +111,12 @@ def test_a_lost_part_of_a_checkpoint_does_not_pass_for_zeros(command, tmp_path, 
     assert command("check", tmp_path / "c").refused("cannot read")
 
 
+def test_arrays_in_an_aggregate_file_are_checked_too(command, tmp_path):
+    save_orbax(tmp_path / "c", {"kernel": np.ones(4)})
+    (tmp_path / "c/checkpoint").write_bytes(serialization.to_bytes({"bias": np.array([np.inf])}))
+    assert "bias float64[1]: 1 +inf" in command("check", tmp_path).out
+
+
 def test_a_manager_folder_with_sharded_nnx_state(command, tmp_path):
     mesh = jax.sharding.Mesh(np.array(jax.devices()), ("x",))
     sharded = jax.NamedSharding(mesh, jax.P("x"))

@@ -8,6 +8,7 @@ import signal
 import sys
 from pathlib import Path
 
+import jax
 import numpy as np
 import orbax.checkpoint as ocp
 import pytest
@@ -74,6 +75,17 @@ def test_learns_and_reports(command, unbroken):
     assert read_png(unbroken / "report.png").std() > 0
     assert [path.name for path in RunFolder(unbroken).saved()] == ["step-80", "step-100"]
     assert command("check", unbroken).status == 0
+
+
+def test_the_batch_is_split_over_the_devices(unbroken):
+    settings = RunFolder(unbroken).read_record().settings
+    trainer = Trainer(settings, 3)
+    state = jax.device_put(trainer.init(), loop._sharding())
+    batch = data.draw_batch(data.load(settings).train, settings, 0)
+    program = loop.compile_step(trainer).lower(state, batch).compile()
+    (_, shardings), _ = program.input_shardings
+    assert shardings.labels.shard_shape(batch.labels.shape) == (2, 24, 24)
+    assert "all-gather" not in program.as_text()
 
 
 def test_ctrl_c_saves_and_resuming_ends_at_the_same_weights(

@@ -15,6 +15,7 @@ VOID = 255  # the label of a pixel that neither trains nor counts
 _MAX_ID = 32  # past this, values are more often objects than classes
 _MIN_LEVEL_GAP = 8  # grey levels chosen for display lie apart; noise does not
 _FEW_OBJECTS = 8
+_SWAPPED = "If this is an image, swap --images and --masks."
 _SAY_WHICH = "Pass --binary if they number objects, or --classes N if they are class ids."
 
 
@@ -88,7 +89,7 @@ def _read_values(picture: Picture, indexed: bool, settings: Settings) -> _Mask:
     if pixels.shape[-1] > 1 and (pixels != pixels[..., :1]).any() and not settings.binary:
         raise InputError(
             f"{path} is in colour. Save masks as grey or palette class ids, or pass --binary if "
-            "all that is not black is foreground."
+            f"all that is not black is foreground. {_SWAPPED}"
         )
     pixels = pixels.max(axis=-1)
     values = np.unique(pixels[~_is_void(pixels, settings)])
@@ -163,7 +164,8 @@ def _unclear(masks: Sequence[_Mask], fullest: _Mask, values: list[int]) -> Input
     else:
         subject = f"{fullest.path} holds {_show(fullest.values)}"
     return InputError(
-        f"{subject}. {_SAY_WHICH} If they are JPEG noise or soft edges, threshold the masks."
+        f"{subject}. {_SAY_WHICH} If they are JPEG noise or soft edges, threshold the masks. "
+        + _SWAPPED
     )
 
 
