@@ -318,11 +318,36 @@ def test_an_eager_call_reuses_its_compilations(caplog):
 def test_nnx_variables_are_updated_in_place():
     norm = nnx.BatchNorm(4, momentum=0.5, rngs=nnx.Rngs(0))
     mixed(norm)(X)
+    mixed(norm.__call__)(X)
     mixed(lambda x, norm: norm(x))(X, norm=norm)
     assert norm.mean[...].dtype == np.float32
-    np.testing.assert_allclose(norm.mean[...], 0.75 * X.mean(axis=0), rtol=1e-5)
+    np.testing.assert_allclose(norm.mean[...], 0.875 * X.mean(axis=0), rtol=1e-5)
     with pytest.raises(ValueError, match="not add"):
         mixed(lambda norm: setattr(norm, "seen", nnx.Intermediate(X)))(norm)
+
+
+@pytest.mark.parametrize("wrap", [lambda f: nnx.jit(mixed(f)), lambda f: mixed(nnx.jit(f))])
+def test_a_whole_nnx_step_keeps_its_weights_in_float32(wrap):
+    def step(model, optimizer):
+        optimizer.update(model, nnx.grad(lambda model: model(EYE).sum())(model))
+
+    model = nnx.Linear(4, 4, kernel_init=nnx.initializers.ones, rngs=nnx.Rngs(0))
+    optimizer = nnx.Optimizer(model, optax.sgd(2**-20), wrt=nnx.Param)
+    wrap(step)(model, optimizer)
+    np.testing.assert_array_equal(model.kernel[...], 1 - 2**-20)
+    assert optimizer.step[...] == 1
+
+
+def test_explicit_sharding_is_kept():
+    def fun(w, x):
+        logits = jax.nn.relu(x @ w) @ w
+        return xentjax.cross_entropy(logits, x.argmax(axis=1), reduction="mean"), logits
+
+    with jax.set_mesh(jax.make_mesh((2,), ("data",))):
+        step = jax.jit(jax.grad(mixed(fun), has_aux=True))
+        args = W, jax.device_put(X, jax.P("data"))
+        assert dtypes_of(MATMULS, step, *args) == {"f16"}
+        assert step.eval_shape(*args)[1].sharding.spec == jax.P("data", None)
 
 
 def test_diagnose_still_names_the_line():

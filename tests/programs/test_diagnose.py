@@ -1,6 +1,8 @@
 """What `diagnose` accepts, what it leaves alone, and how its report reads."""
 
+import sys
 from functools import partial
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -39,6 +41,31 @@ def test_an_nnx_step_that_returns_nothing_and_updates_in_place():
     assert "model/encode/kernel" in fault.outputs
     assert "inside     flax/" in str(report)
     jax.tree.map(np.testing.assert_array_equal, nnx.state((model, optimizer)), before)
+
+
+@pytest.mark.parametrize(
+    "bind", [lambda m: m, lambda m: m.__call__, lambda m: partial(Tied.__call__, m)]
+)
+def test_a_model_as_the_function(bind):
+    model = Tied()
+    assert xentjax.diagnose(bind(model), np.ones((2, 2))).faults[0].operation == "rsqrt"
+    np.testing.assert_array_equal(model.norm.mean[...], 0)
+
+
+def test_values_are_let_go_after_their_last_use():
+    counts = []
+
+    def count(x):
+        counts.append(sum(array.shape == (7, 13) for array in jax.live_arrays()))
+        return x
+
+    def fun(x):
+        for _ in range(50):
+            x = jnp.log(x)
+        return jax.pure_callback(count, jax.typeof(x.sum()), x.sum())
+
+    assert not xentjax.diagnose(fun, np.ones((7, 13))).ok
+    assert 0 < max(counts) <= 4
 
 
 def test_donated_arguments_survive():
@@ -123,6 +150,15 @@ def test_names_stay_text():
     assert "$x$" not in report._repr_html_()
     assert "\x1b" not in str(report)
     assert r"$x$\x1b[2J\n" in str(report)
+
+
+def test_a_notebook_cell_goes_by_its_number(monkeypatch):
+    names = SimpleNamespace(format_code_name={__file__: ("Cell", "In[2]")}.get)
+    ipython = SimpleNamespace(get_ipython=lambda: SimpleNamespace(compile=names))
+    monkeypatch.setitem(sys.modules, "IPython", ipython)
+    report = xentjax.diagnose(lambda x: jnp.log(x), 0.0)
+    assert f"Cell In[2]:{report.faults[0].line} " in str(report)
+    assert __file__ not in str(report)
 
 
 def test_misuse_is_named():

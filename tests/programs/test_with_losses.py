@@ -8,6 +8,9 @@ import numpy as np
 import pytest
 
 import xentjax
+from benchmarks.diagnose import overflowing_step
+from xentjax.examples.unet import model
+from xentjax.examples.unet.settings import Settings
 
 BFLOAT16 = xentjax.Policy.from_name("mixed_bfloat16")
 LOGITS = np.array([[12.0, 7, 6], [0, 1, 2]], np.float32)
@@ -71,3 +74,11 @@ def test_autocast_keeps_the_losses_accurate(outside):
     odds = np.exp(LOGITS[:1].astype(np.float64) - 12)
     np.testing.assert_allclose(value, np.log(odds.sum()), rtol=1e-6)
     np.testing.assert_array_equal(grad, (odds / odds.sum() - [1, 0, 0]).astype(jnp.bfloat16))
+
+
+@pytest.mark.slow
+def test_the_examples_step_overflows_in_its_model():
+    step, args = overflowing_step(Settings())
+    (fault,) = xentjax.diagnose(step, *args).faults
+    assert (fault.cause, fault.operation) == ("overflow", "conv_general_dilated")
+    assert fault.file == model.__file__

@@ -4,6 +4,8 @@ Flax NNX layers update their variables in place, and refuse to do so inside a tr
 variables were made outside of.
 """
 
+import functools
+import inspect
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -17,10 +19,23 @@ def is_variable(node: object) -> bool:
     return nnx is not None and isinstance(node, nnx.Variable)
 
 
+def parts(tree: Any) -> list[Any]:
+    """The leaves of `tree`, with an NNX variable counted as one."""
+    return jax.tree.leaves(tree, is_leaf=is_variable)
+
+
 def variables_in(tree: Any) -> list[Any]:
     """The NNX variables of `tree`, a shared one once."""
-    nodes = jax.tree.leaves(tree, is_leaf=is_variable)
-    return list({id(node): node for node in nodes if is_variable(node)}.values())
+    return list({id(node): node for node in parts(tree) if is_variable(node)}.values())
+
+
+def with_visible_variables(fun: Callable[..., Any]) -> Callable[..., Any]:
+    """`fun` as a pytree of the variables that it is bound to, if it is a method or a partial."""
+    if inspect.ismethod(fun) and variables_in(fun.__self__):
+        return jax.tree_util.Partial(fun.__func__, fun.__self__)
+    if isinstance(fun, functools.partial) and variables_in((fun.args, fun.keywords)):
+        return jax.tree_util.Partial(fun.func, *fun.args, **fun.keywords)
+    return fun
 
 
 def rebuilt(tree: Any, replace: Callable[[Any], Any], copies: dict[int, Any]) -> Any:

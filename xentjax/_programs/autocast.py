@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from xentjax._core.dtypes import is_half
-from xentjax._programs.arguments import rebuilt, variables_in
+from xentjax._programs.arguments import parts, rebuilt, variables_in, with_visible_variables
 from xentjax._programs.rewriter import Rewriter
 from xentjax._programs.rules import FULL_PRECISION
 from xentjax._training import Policy
@@ -103,16 +103,18 @@ def _call(
     rewriter: Rewriter, fun: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:
     """Trace `fun` with its arguments closed over, so that none has to be declared static."""
-    given = [fun, *args, *kwargs.values()]
+    given = [with_visible_variables(fun), *args, *kwargs.values()]
     variables = variables_in(given)
     traced: dict[str, Any] = {}
 
     def arrays() -> list[Any]:
         copies: dict[int, Any] = {}
         own = [rebuilt(x, lambda leaf: leaf, copies) if variables_in(x) else x for x in given]
+        objects = [copy for copy, x in zip(own, given, strict=True) if copy is not x]
+        before = parts(objects)
         positional, named = own[1 : 1 + len(args)], own[1 + len(args) :]
         result = own[0](*positional, **dict(zip(kwargs, named, strict=True)))
-        if set(map(id, variables_in(own))) != set(map(id, copies.values())):
+        if list(map(id, parts(objects))) != list(map(id, before)):
             raise ValueError(_STRUCTURE_CHANGED)
         changed = {
             index: copies[id(variable)]
@@ -141,6 +143,6 @@ def _as_array(value: Any) -> Any:
 
 _STRUCTURE_CHANGED = (
     "Under autocast, a function may update the variables of a Flax NNX object, but not add, "
-    "replace or remove any. Update with `variable[...] = value`, and return sown values with "
-    "nnx.pop before the function ends."
+    "replace or remove a variable or an array. Update with `variable[...] = value`, and "
+    "take sown values out with nnx.pop before the function ends."
 )

@@ -46,7 +46,7 @@ def place(site: Site | None) -> str:
     if site is None:
         return "the end of the function"
     frames = site.user_frames
-    return f"{frames[0].file}:{frames[0].line}" if frames else site.operation
+    return str(frames[0]) if frames else site.operation
 
 
 def source_text(site: Site) -> str:
@@ -212,7 +212,10 @@ def _too_large(origin: Origin, site: Site) -> Cause:
         title = f"A sum overflows {dtype}"
         why = f"It is {origin.samples[0]!s} in float32 and is then cast back, but {limit}."
     elif name == "convert_element_type":
-        title, why = f"Overflow in a cast to {dtype}", f"{origin.samples[0]!s} is cast, but {limit}."
+        title, why = (
+            f"Overflow in a cast to {dtype}",
+            f"{origin.samples[0]!s} is cast, but {limit}.",
+        )
     else:
         given = f"{name}({', '.join(map(str, origin.samples))})" if origin.samples else name
         title, why = f"Overflow in {dtype}", f"The result of {given} is too large: {limit}."

@@ -1,6 +1,7 @@
 """Find where a function's NaN or infinity is born."""
 
 import inspect
+import operator
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -12,7 +13,7 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn
 
 from xentjax._core.trees import path_name
 from xentjax._programs import walker
-from xentjax._programs.arguments import rebuilt
+from xentjax._programs.arguments import rebuilt, variables_in, with_visible_variables
 from xentjax._programs.faults import faults_of
 from xentjax._programs.report import Report, some
 from xentjax._programs.stepper import Stepper
@@ -75,6 +76,8 @@ class _Traced(NamedTuple):
 
 def _trace(fun: Callable[..., Any], args: tuple[Any, ...]) -> _Traced:
     names = _parameter_names(fun, len(args))
+    if variables_in(bound := with_visible_variables(fun)):  # as the model is in diagnose(model, x)
+        fun, args, names = operator.call, (bound, *args), ["fun", *names]
     # An array that is passed twice, as tied weights are, is one input.
     inputs = {id(leaf): (name, leaf) for name, leaf in reversed(_named_leaves(args, names))}
     inputs = dict(reversed(inputs.items()))

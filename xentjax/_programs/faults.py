@@ -75,7 +75,7 @@ def _name(site: Site) -> str:
 
 
 def _location(site: Site) -> Iterator[tuple[str, str]]:
-    places = [f"{frame.file}:{frame.line} in {frame.function}" for frame in site.user_frames]
+    places = [f"{frame} in {frame.function}" for frame in site.user_frames]
     yield from _labelled("at", [*places[:1], *filter(None, [source_text(site)])])
     if frame := site.library_frame:
         yield "inside", f"{frame.installed_path}:{frame.line} in {frame.function}"

@@ -86,11 +86,9 @@ class Ledger:
 
     def _annotated(self, site: Site, operands: Sequence[Value], array: Any) -> Value:
         result = Value(array, hint=hint_for(site, operands, array), made_by=site.operation)
-        faults = [o.first_fault for o in operands if o.witness or o.is_bad]
-        fault = min(filter(None, faults), default=0)
         if not is_inexact(array):
-            result.witness = fault
-        elif fault and site.operation in ("div", "rsqrt") and operands[-1].is_bad:
+            result.witness = min(filter(None, (o.first_fault for o in operands)), default=0)
+        elif site.operation in ("div", "rsqrt") and (fault := operands[-1].first_fault):
             result.hint = Hint("overflow", self[fault].site or site)  # dividing by it gives zero
         elif site.operation in ("pow", "convert_element_type"):
             result.argument = operands[0].argument

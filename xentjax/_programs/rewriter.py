@@ -176,9 +176,7 @@ def _bind_in(dtype: np.dtype, eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
 def _cast(values: Sequence[Any], dtypes: Sequence[Any]) -> list[Any]:
     """Each value in its dtype, if both are among those that `autocast` adjusts."""
     return [
-        _convert(value, new)
-        if is_adjustable(old) and is_adjustable(new) and old != new
-        else value
+        _convert(value, new) if is_adjustable(old) and is_adjustable(new) and old != new else value
         for value, old, new in zip(values, _dtypes(values), dtypes, strict=True)
     ]
 

@@ -57,7 +57,8 @@ def rule_for(eqn: JaxprEqn, keep_matmuls: bool) -> Rule:
         return Rule.REPEAT
     if name in _CHEAP:
         return Rule.CHEAP
-    return Rule.WIDE if name in _WIDE else Rule.AS_TRACED
+    is_wide = name in _WIDE and is_adjustable(dtype_of(eqn.outvars[0]))
+    return Rule.WIDE if is_wide else Rule.AS_TRACED
 
 
 def keeps_matmuls(eqn: JaxprEqn) -> bool:

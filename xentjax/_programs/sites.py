@@ -1,6 +1,7 @@
 """Where an equation stands: in the source, and in the calls and loops around it."""
 
 import os
+import sys
 import sysconfig
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -27,6 +28,12 @@ class Frame(NamedTuple):
     file: str
     line: int
     function: str
+
+    def __str__(self) -> str:
+        """`file:line`. A notebook's cells go by their numbers, as they do in its tracebacks."""
+        shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
+        name_of = getattr(getattr(shell, "compile", None), "format_code_name", lambda file: None)
+        return f"{' '.join(name_of(self.file) or [self.file])}:{self.line}"
 
     @property
     def in_jax(self) -> bool:

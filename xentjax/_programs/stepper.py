@@ -16,11 +16,11 @@ from xentjax._programs.labels import is_label_check
 from xentjax._programs.ledger import Ledger
 from xentjax._programs.shards import Shards, Whole
 from xentjax._programs.sites import Scope, Site
-from xentjax._programs.values import Value, aligned
+from xentjax._programs.values import Value, aligned, compact, is_finite
 from xentjax._programs.walker import Program
 
 # These change an array's type or its place, and none of its entries.
-_IDENTITIES = {"pvary", "device_put", "new_ref", "freeze"}
+_IDENTITIES = {"pvary", "stage", "device_put", "new_ref", "freeze"}
 
 
 @dataclass(frozen=True)
@@ -84,8 +84,7 @@ class Stepper:
         indices = range(params["length"])
         rows: dict[int, list[Value]] = {}
         for index in reversed(indices) if params["reverse"] else indices:
-            take = partial(_take, index=index, axis=axis)
-            row = [replace(self.ledger.move(take, [x])[0], argument=x.argument) for x in xs]
+            row = [_take(x, index, axis) for x in xs]
             results = self.run(params["jaxpr"], [*consts, *carry, *row], site, index)
             carry, rows[index] = results[: len(carry)], results[len(carry) :]
         columns = zip(*(rows.pop(index) for index in indices), strict=True)
@@ -154,8 +153,12 @@ class Stepper:
         return results[: -len(refs)]
 
 
-def _take(array: Any, index: int, axis: int) -> list[Any]:
-    return [jax.lax.dynamic_index_in_dim(array, index, axis, keepdims=False)]
+def _take(value: Value, index: int, axis: int) -> Value:
+    array = jax.lax.dynamic_index_in_dim(value.array, index, axis, keepdims=False)
+    if not value.is_bad or is_finite(array):
+        return replace(value, array=array, blame=0)
+    blame = compact(value.blame.take(index, axis)) if np.ndim(value.blame) else value.blame
+    return replace(value, array=array, blame=blame)
 
 
 def _stack(*arrays: Any, axis: int) -> list[Any]:

@@ -47,7 +47,11 @@ class Value:
 
     @property
     def first_fault(self) -> int:
-        return min((number for number in [*self.origins, self.witness] if number > 0), default=0)
+        """The oldest origin behind this value that is not deliberate, or 0."""
+        if not np.ndim(self.blame):
+            return self.witness or max(self.blame, 0)
+        faults = self.blame[self.blame > 0]
+        return int(faults.min()) if faults.size else 0
 
     def numbers(self) -> np.ndarray:
         """The origin of each entry."""

@@ -1,0 +1,33 @@
+"""Unmodified float32 models, under `autocast`."""
+
+import jax
+import numpy as np
+import pytest
+
+import xentjax
+from benchmarks.autocast_models import CLASSES, TASKS, final_losses
+from tests.programs.lowering import MATMULS, dtypes_of
+
+
+@pytest.mark.parametrize("name", TASKS)
+def test_every_matmul_is_in_half_precision_and_no_result_is(name):
+    task, policy = TASKS[name](), xentjax.Policy.from_name("mixed_float16")
+    params, state = jax.eval_shape(task.init, jax.random.key(0))
+    batch = task.data(np.random.default_rng(0), 2)
+    step = jax.jit(jax.grad(lambda *args: task.loss(*args, policy), has_aux=True))
+    assert dtypes_of(MATMULS, step, params, state, batch) == {"f16"}
+    results = step.eval_shape(params, state, batch)
+    dtypes = [[leaf.dtype for leaf in jax.tree.leaves(tree)] for tree in (results, (params, state))]
+    assert dtypes[0] == dtypes[1]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", TASKS)
+def test_it_trains_to_the_float32_result(name):
+    losses = final_losses(TASKS[name]())
+    full = losses.pop("float32")
+    guessing = np.log(2 if "UNet" in name else CLASSES)
+    assert full.max() < 0.6 * guessing
+    for half in losses.values():
+        assert abs(half.mean() - full.mean()) < full.std(ddof=1)
+        assert not np.array_equal(half, full)
