@@ -5,7 +5,6 @@ import pytest
 from xentjax.examples.unet import data
 from xentjax.examples.unet.errors import Diverged
 from xentjax.examples.unet.labels import VOID
-from xentjax.examples.unet.model import REACH
 from xentjax.examples.unet.prediction import pooled_dice, predictor
 from xentjax.examples.unet.settings import POLICIES, Settings
 from xentjax.examples.unet.training import Trainer
@@ -45,12 +44,12 @@ def test_the_loss_is_cross_entropy_plus_dice_over_labelled_pixels(trainer, param
 
 
 def test_tiles_leave_no_seams(trainer, params):
-    image = data.normalise(np.random.default_rng(0).normal(size=(39, 51, 3)))
-    padded = np.pad(image.channels(), [(2 * REACH, 2 * REACH + 1)] * 2 + [(0, 0)], "symmetric")
-    whole = np.asarray(jax.jit(trainer.logits)(params, padded[None]))[0, 2 * REACH :, 2 * REACH :]
+    image = data.normalise(np.random.default_rng(0).normal(size=(96, 83, 3)))
+    padded = image._replace(pixels=np.pad(image.pixels, [(0, 0), (0, 13), (0, 0)]))
+    whole = np.asarray(jax.jit(trainer.logits)(params, padded.channels()[None]))[0]
     predict = predictor(trainer, params, tile=8)
     assert len(np.unique(predict(image))) > 1
-    np.testing.assert_array_equal(predict(image), whole[:39, :51].argmax(-1))
+    np.testing.assert_array_equal(predict(image), whole[:, :83].argmax(-1))
     with pytest.raises(Diverged):
         predict(image._replace(brightness=np.inf))
 

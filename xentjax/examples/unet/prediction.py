@@ -1,7 +1,8 @@
 """Labelling whole images, and scoring the labels."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import product
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,40 +14,53 @@ from xentjax.examples.unet.labels import VOID
 from xentjax.examples.unet.model import REACH
 from xentjax.examples.unet.training import Params, Trainer
 
+_SIZE_STEP = 32  # images are padded to a multiple of this, so that few shapes need compiling
+
 
 def predictor(
     trainer: Trainer, params: Params, tile: int = 256
 ) -> Callable[[Normalised], np.ndarray]:
-    """A function from a normalised image to its class ids.
+    """A function from an image to its class ids.
 
-    It works in tiles of one size, so images of any size share one compiled program and need
-    little device memory. Tiles overlap by the model's reach, which leaves no seams.
+    It works in tiles, so a large image needs little device memory. Tiles overlap by the model's
+    reach, which leaves no seams.
     """
     params = jax.device_put(params, jax.devices()[0])
-    span = tile + 2 * REACH
 
     @jax.jit
-    def label_tile(params: Params, channels: jax.Array) -> tuple[jax.Array, jax.Array]:
-        logits = trainer.logits(params, channels[None])[0, REACH:-REACH, REACH:-REACH]
+    def label_window(params: Params, channels: jax.Array) -> tuple[jax.Array, jax.Array]:
+        logits = trainer.logits(params, channels[None])[0]
         return logits.argmax(axis=-1), jnp.isfinite(logits).all()
 
     def predict(image: Normalised) -> np.ndarray:
         height, width, _ = image.pixels.shape
-        margins = [(REACH, REACH + -side % tile) for side in (height, width)]
-        padded = np.pad(image.pixels, [*margins, (0, 0)], mode="symmetric")
+        padded = np.pad(image.pixels, [(0, -height % _SIZE_STEP), (0, -width % _SIZE_STEP), (0, 0)])
         labels = np.empty(padded.shape[:2], np.uint8)
-        for row, column in product(range(0, height, tile), range(0, width, tile)):
-            piece = image._replace(pixels=padded[row : row + span, column : column + span])
-            ids, finite = label_tile(params, piece.channels())
+        for rows, columns in product(_tiles(len(labels), tile), _tiles(labels.shape[1], tile)):
+            window = rows.window, columns.window
+            ids, finite = label_window(params, image._replace(pixels=padded[window]).channels())
             if not finite:  # argmax would turn NaN into a class
                 raise Diverged(
                     "The trained model's logits are not finite. Train again with a lower "
                     "--learning-rate."
                 )
-            labels[row : row + tile, column : column + tile] = ids
+            labels[window][rows.kept, columns.kept] = np.asarray(ids)[rows.kept, columns.kept]
         return labels[:height, :width]
 
     return predict
+
+
+class _Tile(NamedTuple):
+    window: slice  # the part of the image that the model sees
+    kept: slice  # the part of the window whose labels count
+
+
+def _tiles(side: int, tile: int) -> Iterator[_Tile]:
+    """Windows of one length that stay inside the image, since the model knows a real edge best."""
+    length = min(side, tile + 2 * REACH)
+    for first in range(0, side, tile):
+        start = min(max(first - REACH, 0), side - length)
+        yield _Tile(slice(start, start + length), slice(first - start, first - start + tile))
 
 
 def pooled_dice(

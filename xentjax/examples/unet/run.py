@@ -58,7 +58,8 @@ def train(
         elif resume:
             print(f"{out} holds no checkpoint, so this run starts from the beginning.")
         _introduce(dataset, settings)
-        _evaluate(trainer, fit(trainer, start, dataset, folder), dataset, folder)
+        end = fit(trainer, start, dataset, folder)
+        _evaluate(trainer, end, dataset, folder)
 
 
 def predict(images: Path, out: Path, *, overwrite: bool = False) -> None:
