@@ -374,6 +374,19 @@ def test_it_lowers_for_accelerators(platform, policy):
     assert operand_dtypes(text, "dot_general") == [half] * 4
 
 
+def test_it_exports_with_a_symbolic_batch():
+    fun = jax.jit(mixed(lambda x: jnp.maximum(x @ EYE, x[0]).max(axis=0)))
+    shape = jax.ShapeDtypeStruct(jax.export.symbolic_shape("batch, 4"), np.float32)
+    result = jax.export.export(fun)(shape).call(X)
+    np.testing.assert_array_equal(result, np.maximum(rounded(X), X[0]).max(axis=0))
+
+
+def test_no_tracer_leaks():
+    with jax.checking_leaks():
+        grad = jax.jit(jax.grad(mixed(lambda x: jax.nn.relu(x @ EYE).sum())))(X)
+    np.testing.assert_array_equal(grad, X > 0)
+
+
 def test_misuse_is_named():
     with pytest.raises(TypeError, match="from_name"):
         xentjax.autocast(loss, "mixed_float16")

@@ -54,6 +54,15 @@ def test_overflow_in_a_cast():
     assert "70000" in text
 
 
+def test_a_mask_too_large_for_float16():
+    def fun(x, mask):
+        return jax.nn.softmax(jnp.where(mask, x, -1e9))  # here
+
+    args = f16(1, 2), np.zeros(2, bool)
+    _, text = culprit(fun, *args, cause="overflow", operation="convert_element_type")
+    assert "finfo(dtype).min" in text
+
+
 def test_overflow_in_a_matmul():
     def fun(x):
         scores = x @ x.T  # here

@@ -82,3 +82,27 @@ def test_the_examples_step_overflows_in_its_model():
     (fault,) = xentjax.diagnose(step, *args).faults
     assert (fault.cause, fault.operation) == ("overflow", "conv_general_dilated")
     assert fault.file == model.__file__
+
+
+def fused_loss(hidden, kernel, labels):
+    return xentjax.linear_cross_entropy(hidden, kernel, labels, chunk_size=2, reduction="mean")
+
+
+def test_autocast_leaves_the_fused_loss_its_float32_logits():
+    hidden, kernel = np.array([[12, 7.001, 6]], np.float32), np.eye(3, dtype=np.float32)
+    step = jax.value_and_grad(xentjax.autocast(fused_loss, BFLOAT16))
+    value, grad = jax.jit(step)(hidden, kernel, LABELS[:1])
+    odds = np.exp(hidden.astype(np.float64) - 12)
+    np.testing.assert_allclose(value, np.log(odds.sum()), rtol=1e-6)
+    np.testing.assert_allclose(grad, odds / odds.sum() - [1, 0, 0], rtol=1e-6)
+
+
+@pytest.mark.slow
+def test_diagnose_follows_a_fault_through_the_fused_loss():
+    def fun(x):
+        hidden = jnp.sqrt(x)
+        return fused_loss(hidden, np.eye(3, dtype=np.float32), LABELS)
+
+    assert xentjax.diagnose(jax.value_and_grad(fun), LOGITS + 1).ok
+    (fault,) = xentjax.diagnose(jax.value_and_grad(fun), LOGITS - 0.5).faults
+    assert (fault.cause, fault.source) == ("root", "hidden = jnp.sqrt(x)")

@@ -17,6 +17,8 @@ from xentjax._training import Policy
 Params = ParamSpec("Params")
 Result = TypeVar("Result")
 
+_COMPUTED = object()  # stands for a tracer, which must not outlive its trace
+
 
 def autocast(fun: Callable[Params, Result], policy: Policy) -> Callable[Params, Result]:
     """Run a function in mixed precision, with no change to its code.
@@ -121,11 +123,12 @@ def _call(
             for index, variable in enumerate(variables)
             if copies[id(variable)].get_raw_value() is not variable.get_raw_value()
         }
-        traced["leaves"], traced["structure"] = jax.tree.flatten((result, changed))
-        return list(filter(_is_traced, traced["leaves"]))
+        leaves, traced["structure"] = jax.tree.flatten((result, changed))
+        traced["leaves"] = [_COMPUTED if _is_traced(leaf) else leaf for leaf in leaves]
+        return list(filter(_is_traced, leaves))
 
     computed = iter(rewriter.run(jax.make_jaxpr(arrays)(), []))
-    leaves = [_as_array(next(computed)) if _is_traced(x) else x for x in traced.pop("leaves")]
+    leaves = [_as_array(next(computed)) if x is _COMPUTED else x for x in traced["leaves"]]
     result, changed = traced["structure"].unflatten(leaves)
     for index, copy in changed.items():
         variables[index].set_raw_value(copy.get_raw_value())
@@ -138,7 +141,9 @@ def _is_traced(leaf: object) -> bool:
 
 def _as_array(value: Any) -> Any:
     """A result that turned out to be a literal is a NumPy value or a Python number."""
-    return value if jax.typeof(value).dtype == jax.dtypes.float0 else jnp.asarray(value)
+    aval = jax.typeof(value)
+    is_placeholder = aval.dtype == jax.dtypes.float0  # the gradient of an integer
+    return np.zeros(aval.shape, aval.dtype) if is_placeholder else jnp.asarray(value)
 
 
 _STRUCTURE_CHANGED = (

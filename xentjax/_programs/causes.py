@@ -219,6 +219,8 @@ def _too_large(origin: Origin, site: Site) -> Cause:
     else:
         given = f"{name}({', '.join(map(str, origin.samples))})" if origin.samples else name
         title, why = f"Overflow in {dtype}", f"The result of {given} is too large: {limit}."
+    if name == "convert_element_type" and origin.result.shape == () and origin.samples[0] <= -1e9:
+        return Cause("overflow", title, why, "If it is a mask, use jnp.finfo(dtype).min instead.")
     return Cause("overflow", title, why, _overflow_fix(site, dtype))
 
 

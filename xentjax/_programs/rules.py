@@ -168,5 +168,8 @@ def _has_summed_gradient(eqn: JaxprEqn) -> bool:
     sizes = [math.prod(atom.aval.shape) for atom in walker.variables(eqn.invars)]
     size = math.prod(getattr(eqn.outvars[0].aval, "shape", ()))
     if eqn.primitive.name in primitives.PICKS:
-        return any(operand < size for operand in sizes)
-    return eqn.primitive.name in primitives.EXTREMES and sum(sizes) > _EXACT_COUNT * size
+        return any(operand != size for operand in sizes)
+    if eqn.primitive.name not in primitives.EXTREMES or size == 0:
+        return False
+    entries = sum(sizes) // size
+    return jax.export.is_symbolic_dim(entries) or entries > _EXACT_COUNT
