@@ -54,7 +54,8 @@ class Plan:
     def moved_bytes(self) -> int:
         """An estimate: each kernel reads each operand once, and writes its results once.
 
-        An operand that a kernel only gathers from counts for what is gathered.
+        An operand that a kernel only gathers from counts for what is gathered, and one that
+        it scatters into in place for what is written.
         """
         if " while(" in self.hlo:
             raise ValueError("The estimate does not follow loops.")
@@ -63,10 +64,14 @@ class Plan:
         for size, op, operands, line in entry.values():
             if op == "fusion":
                 body = _instructions(programs[re.findall(r"calls=(%[\w.-]+)", line)[0]])
+                for target, op, inputs, _ in body.values():
+                    size -= target - body[inputs[2]][0] if op == "scatter" else 0
                 moved += size + sum(
                     _read(name, body) for name in body if body[name][1] == "parameter"
                 )
             elif op not in _NOT_KERNELS:
+                for target, op, inputs, _ in body.values():
+                    size -= target - body[inputs[2]][0] if op == "scatter" else 0
                 moved += size + sum(entry[name][0] for name in operands)
         return round(moved)
 
@@ -79,7 +84,7 @@ def devices(count: int = 1) -> list[Any]:
 
 
 def plan(function: Callable[..., Any], *arguments: Any, **jit_options: Any) -> Plan:
-    """Compiles `function` for trees of `jax.ShapeDtypeStruct`; those with no sharding get one card."""
+    """Compiles `function` for trees of `jax.ShapeDtypeStruct`, by default on one card."""
     card = jax.NamedSharding(jax.sharding.Mesh(devices(), ["card"]), jax.P())
     placed = jax.tree.map(
         lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=a.sharding or card), arguments
@@ -90,7 +95,7 @@ def plan(function: Callable[..., Any], *arguments: Any, **jit_options: Any) -> P
 
 def _instructions(program: str) -> dict[str, tuple[int, str, list[str], str]]:
     """Each instruction's bytes, operation, operands and text, by its name."""
-    found = re.finditer(r"(%\S+) = (.+?) ([a-z][a-z-]*)\(([^)]*)\).*", program)
+    found = re.finditer(r"(?:ROOT )?(%\S+) = (.+?) ([a-z][a-z-]*)\(([^)]*)\).*", program)
     return {m[1]: (_bytes(m[2]), m[3], re.findall(r"%[\w.-]+", m[4]), m[0]) for m in found}
 
 
@@ -104,9 +109,13 @@ def _bytes(types: str) -> int:
 
 def _read(name: str, body: dict[str, tuple[int, str, list[str], str]]) -> float:
     size = body[name][0]
-    users = [(user, *body[user][:3]) for user in body if name in body[user][2]]
-    if users and all(op == "bitcast" for _, _, op, _ in users):
-        return min(size, sum(_read(user, body) for user, *_ in users))
-    if users and all(op == "gather" and operands[0] == name for *_, op, operands in users):
-        return min(size, sum(gathered for _, gathered, *_ in users))
+    users = [(user, *body[user]) for user in body if name in body[user][2]]
+    if users and all(
+        op in ("bitcast", "convert") and "ROOT" not in line for _, _, op, _, line in users
+    ):
+        return min(size, sum(_read(user, body) * size / own for user, own, *_ in users))
+    if users and all(
+        op in ("gather", "scatter") and inputs[0] == name for *_, op, inputs, _ in users
+    ):
+        return min(size, sum(gathered for _, gathered, op, *_ in users if op == "gather"))
     return size

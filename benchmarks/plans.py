@@ -44,9 +44,7 @@ def head() -> None:
         logits = jnp.matmul(hidden, kernel, preferred_element_type=jnp.float32)
         return optax_loss(logits, labels, axis=-1, reduction="mean")
 
-    print(
-        "\n| Width 2304, 256,000 classes, bfloat16 | Unfused optax, MiB | xentjax, MiB |\n|---|---|---|"
-    )
+    print("\n| bfloat16, 2304 × 256,000 | Unfused optax, MiB | xentjax, MiB |\n|---|---|---|")
     for tokens, grid in [(8192, (1, 1)), (16384, (2, 4))]:
         mesh = jax.sharding.Mesh(
             np.reshape(h100.devices(grid[0] * grid[1]), grid), ["tokens", "classes"]
@@ -65,10 +63,8 @@ def head() -> None:
         )
         assert "all-gather" not in ours.hlo
         assert matmul_dtypes(ours.hlo) == {"bf16"}
-        print(
-            f"| {tokens} tokens on {grid[0]}×{grid[1]} | {theirs.temp_bytes / 2**20:,.0f} | {ours.temp_bytes / 2**20:,.0f} |",
-            flush=True,
-        )
+        cells = " | ".join(f"{plan.temp_bytes / 2**20:,.0f}" for plan in (theirs, ours))
+        print(f"| {tokens} tokens on {grid[0]}×{grid[1]} | {cells} |", flush=True)
 
 
 def matmul_dtypes(hlo: str) -> set[str]:
@@ -80,56 +76,62 @@ def matmul_dtypes(hlo: str) -> set[str]:
 def everything() -> None:
     """Every public function that runs on a device, in float16, and the example's step."""
     x, y = Like((8, 64, 300), "float16"), Like((8, 64), "int32")
+    policy = xentjax.Policy.from_name("float16")
+    extras = {
+        "label_smoothing": 0.1,
+        "z_loss": 1e-4,
+        "softcap": 30.0,
+        "class_weights": np.ones(300),
+    }
+    for loss in (
+        lambda x, t, y: xentjax.cross_entropy(x, y, ignore_index=0, **extras),
+        lambda x, t, y: xentjax.linear_cross_entropy(
+            x[..., :64], t[0], y, chunk_size=128, **extras
+        ),
+        lambda x, t, y: xentjax.soft_cross_entropy(x, t, **extras),
+        lambda x, t, y: xentjax.kl_divergence(
+            x, xentjax.logits_from_probabilities(t), temperature=2.0
+        ),
+        lambda x, t, y: xentjax.focal_loss(x, y) / xentjax.total_weight(y, ignore_index=0),
+        lambda x, t, y: xentjax.dice_loss(x, y),
+        lambda x, t, y: xentjax.binary_cross_entropy(x, t),
+        lambda x, t, y: xentjax.binary_focal_loss(x, t),
+        xentjax.autocast(
+            lambda x, t, y: xentjax.cross_entropy(xentjax.full_precision(jnp.tanh)(x) @ t[0].T, y),
+            policy,
+        ),
+    ):
+        h100.plan(jax.value_and_grad(lambda *a, loss=loss: loss(*a).sum(), (0, 1)), x, x, y)
 
-    def family(x: jax.Array, y: jax.Array) -> jax.Array:
-        t, mean = jax.nn.softmax(x), {"reduction": "mean"}
-        extras = {
-            "label_smoothing": 0.1,
-            "z_loss": 1e-4,
-            "softcap": 30.0,
-            "class_weights": jnp.ones(300),
-            **mean,
-        }
+    def step(tx: Any, x: jax.Array, y: jax.Array, state: Any, scale: xentjax.LossScale) -> Any:
+        mean = functools.partial(xentjax.cross_entropy, reduction="mean")
+        loss, grads, scale = xentjax.scaled_value_and_grad(mean)(scale, x, y)
+        updates, state = tx.update(grads, state, x, value=loss)
+        watched = xentjax.histogram(grads), xentjax.all_finite(grads), xentjax.skip_counts(state)
         return (
-            xentjax.cross_entropy(x, y, ignore_index=0, **extras) / xentjax.total_weight(y)
-            + xentjax.linear_cross_entropy(x[..., :64], x[0], y, chunk_size=128, **extras)
-            + xentjax.soft_cross_entropy(x, t, **extras)
-            + xentjax.kl_divergence(
-                x, xentjax.logits_from_probabilities(t), temperature=2.0, **mean
-            )
-            + sum(loss(x, y, **mean) for loss in (xentjax.focal_loss, xentjax.dice_loss))
-            + sum(
-                loss(x, t, **mean)
-                for loss in (xentjax.binary_cross_entropy, xentjax.binary_focal_loss)
-            )
+            optax.apply_updates(x, updates),
+            state,
+            scale,
+            xentjax.keep_if_applied(state, loss, -loss),
+            watched,
         )
 
-    def step(x: jax.Array, y: jax.Array) -> Any:
-        policy = xentjax.Policy.from_name("float16")
-        model = xentjax.autocast(
-            lambda x, y: family(xentjax.full_precision(jnp.tanh)(x), y), policy
-        )
-        loss, grads, scale = xentjax.scaled_value_and_grad(model)(policy.loss_scale(), x, y)
-        results = [scale, xentjax.histogram(grads), xentjax.all_finite(grads)]
-        by_hand = optax.chain(
+    for inner in (
+        xentjax.adam(1e-3),
+        xentjax.adamw(1e-3, mu_dtype="float16", nu_dtype="float16"),
+        optax.chain(
             xentjax.clip_by_global_norm(1.0), xentjax.scale_by_adam(), xentjax.compensate_rounding()
+        ),
+    ):
+        tx = xentjax.skip_nonfinite(inner)
+        h100.plan(
+            functools.partial(step, tx),
+            x,
+            y,
+            jax.eval_shape(tx.init, x),
+            jax.eval_shape(policy.loss_scale),
         )
-        for tx in (
-            xentjax.adam(1e-3),
-            xentjax.adamw(1e-3, mu_dtype="float16", nu_dtype="float16"),
-            by_hand,
-        ):
-            guarded = xentjax.skip_nonfinite(tx)
-            updates, state = guarded.update(grads, guarded.init(x), x, value=loss)
-            results += [
-                state,
-                xentjax.skip_counts(state),
-                xentjax.keep_if_applied(state, updates, updates * 0),
-            ]
-        return results
 
-    h100.plan(jax.value_and_grad(family), x, y)
-    h100.plan(step, x, y)
     defaults = settings.Settings()
     trainer, batch = (
         training.Trainer(defaults, classes=2),

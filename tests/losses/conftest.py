@@ -13,7 +13,7 @@ def schedule(request):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(statistics, "_CPU", one_pass)
         patch.setattr(statistics, "_ACCELERATOR", two_pass)
-        # A GPU spreads a block over 32 threads. A CPU walks it alone, so it gets one thread's share.
+        # A GPU spreads a block over 32 threads. A CPU walks it alone, so it gets one share.
         patch.setattr(one_pass, "_BLOCK", one_pass._BLOCK // 32)
         jax.clear_caches()
         yield

@@ -1,4 +1,4 @@
-"""Cross-entropy of whole batches in float64 NumPy, with PyTorch's rules for weights and the mean."""
+"""Cross-entropy in float64 NumPy, with PyTorch's rules for weights and the mean."""
 
 import jax.numpy as jnp
 import numpy as np

@@ -5,6 +5,7 @@ Each loss is written as a function of one vector that holds all its differentiab
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable
 
 import jax
@@ -31,7 +32,7 @@ ROWS = [
     [1, -INF, 3],
 ]
 SOFT = [[*row, 0.25, 0, 0.75] for row in ROWS] + [[0.5, -1, 2, 0.5, 1, 0.25]]
-PAIRS = [[*a, *b] for a, b in zip(ROWS[:-1], ROWS[1:], strict=True)] + [2 * ROWS[-1]]
+PAIRS = [[*a, *b] for a, b in itertools.pairwise(ROWS)] + [2 * ROWS[-1]]
 BINARY = [[x, t] for x in (0, 0.5, -3, 20, -20, 40, -40) for t in (0, 0.25, 1)]
 PIXELS = [
     [0.5, -1, 2, 0.25, 1, 3],

@@ -30,11 +30,11 @@ def linear_map(
     count = len(jax.tree.leaves(fixed))
 
     def flat_forward(*leaves: jax.Array) -> list[jax.Array]:
-        return jax.tree.leaves(forward(*structure.unflatten(leaves)))
+        return jax.tree.leaves(forward(*jax.tree.unflatten(structure, leaves)))
 
     def flat_transposed(cotangents: list[Any], *leaves: Any) -> list[Any]:
         return [None] * count + jax.tree.leaves(
-            transposed(structure.unflatten(leaves)[0], cotangents)
+            transposed(jax.tree.unflatten(structure, leaves)[0], cotangents)
         )
 
     program, shapes = jax.make_jaxpr(forward, return_shape=True)(fixed, inputs)
@@ -42,7 +42,7 @@ def linear_map(
     results = _linear_map.bind(
         *leaves, forward=flat_forward, transposed=flat_transposed, types=types
     )
-    return jax.tree.structure(shapes).unflatten(results)
+    return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
 
 def _inline(*leaves: jax.Array, forward: Any, **_: Any) -> list[jax.Array]:

@@ -11,6 +11,8 @@ from jax import lax
 
 from xentjax._core.meshes import possible_shards
 
+_RUN = 16
+
 
 def sum_and_count(terms: jax.Array, flags: jax.Array, axis: int) -> tuple[jax.Array, jax.Array]:
     """Sums `terms` and counts `flags` over `axis`, in one kernel with their computation.
@@ -27,12 +29,12 @@ def sum_and_count(terms: jax.Array, flags: jax.Array, axis: int) -> tuple[jax.Ar
 def streamed_sum(terms: jax.Array, axis: int) -> jax.Array:
     """`sum_and_count` for when only the sum is wanted."""
     total, nonzero = sum_and_count(terms, terms != 0, axis)
-    return jnp.where(nonzero > 0, total, 0)  # an unused count would be optimised away
+    return jnp.where(nonzero >= 0, total, 0)  # always true, but XLA would drop an unused count
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
 def sum_over(terms: jax.Array, axes: tuple[int, ...]) -> jax.Array:
-    """`jnp.sum(terms, axes)`, which on a CPU would add up to 32 terms per axis in one sequence."""
+    """`jnp.sum(terms, axes)`, which on a CPU can be off by hundreds of epsilons."""
     return lax.platform_dependent(
         terms, cpu=lambda t: _axis_by_axis(t, axes), default=lambda t: jnp.sum(t, axes)
     )
@@ -52,10 +54,25 @@ def sum_all(terms: jax.Array) -> jax.Array:
 def _axis_by_axis(terms: jax.Array, axes: tuple[int, ...]) -> jax.Array:
     if isinstance(terms.size, int) and terms.size >= 2**14 and terms.ndim - 1 in axes:
         terms = _shorten_last_axis(terms, axes)
-    for count, axis in enumerate(sorted(axes, reverse=True)):
-        # The barrier stops XLA from joining the reductions again.
-        terms = jnp.sum(lax.optimization_barrier(terms) if count else terms, axis)
+    for axis in sorted(axes, reverse=True):
+        terms = _in_runs(terms, axis)
     return terms
+
+
+def _in_runs(terms: jax.Array, axis: int) -> jax.Array:
+    """Sums over `axis`, a short run at a time. The barriers stop XLA from joining the runs."""
+    before, length, after = terms.shape[:axis], terms.shape[axis], terms.shape[axis + 1 :]
+    if isinstance(length, int) and length > 2 * _RUN:
+        shards = possible_shards(terms, length, smallest=1)
+        terms = terms.reshape(*before, shards, length // shards, *after)
+        while (length := terms.shape[axis + 1]) > _RUN:
+            padding = [(0, -length % _RUN * (i == axis + 1)) for i in range(terms.ndim)]
+            runs = jnp.pad(terms, padding).reshape(
+                *before, shards, -(-length // _RUN), _RUN, *after
+            )
+            terms = lax.optimization_barrier(runs.sum(axis + 2))
+        terms = lax.optimization_barrier(terms.sum(axis + 1))
+    return lax.optimization_barrier(terms.sum(axis))
 
 
 def _shorten_last_axis(terms: jax.Array, axes: tuple[int, ...]) -> jax.Array:

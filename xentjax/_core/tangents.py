@@ -20,7 +20,7 @@ def linearized(
 
     def of_moving(moving: list[jax.Array | None]) -> Any:
         chosen = [leaf if m is None else m for leaf, m in zip(leaves, moving, strict=True)]
-        return function(*structure.unflatten(chosen))
+        return function(*jax.tree.unflatten(structure, chosen))
 
     moving = [None if t is None else leaf for leaf, t in zip(leaves, tangents, strict=True)]
     return jax.jvp(of_moving, (moving,), (tangents,))

@@ -15,7 +15,8 @@ from xentjax._core.labels import check_label_shape, poison
 from xentjax._core.sums import sum_over
 from xentjax._losses.sigmoid import sigmoids
 from xentjax._losses.softmax import Softmax
-from xentjax._softmax.statistics import statistics
+from xentjax._softmax.logits import Logits
+from xentjax._softmax.overlaps import overlaps, sum_over_pixels
 
 
 def dice_loss(
@@ -33,7 +34,7 @@ def dice_loss(
     """Soft Dice loss: `1 − (2 × overlap + smooth) / (predicted + true + smooth)`.
 
     The three sums run over one image's pixels, for one class; the loss is the average over the
-    classes. The predictions are the softmax of the logits, or their sigmoid if there is one channel.
+    classes. The predictions are the softmax of the logits, or the sigmoid of a single channel.
 
     Args:
         logits: Floating-point scores, `[batch, ..., classes]` or with the classes on `axis`.
@@ -46,7 +47,7 @@ def dice_loss(
         where: Boolean, false for pixels to drop. Of the labels' rank.
         ignore_index: Pixels with this label are dropped.
         class_weights: Weights for the average over classes, `[classes]`.
-        reduction: `"none"`, `"sum"` or `"mean"`. The mean is over the images that have a pixel left.
+        reduction: `"none"`, `"sum"` or `"mean"`. The mean is over the images with a pixel left.
 
     Returns:
         One loss per image, `[batch]`, or a scalar. float64 for float64 logits, else float32.
@@ -93,14 +94,17 @@ def _reduced(
 ) -> jax.Array:
     dtype, channels = accumulation_dtype(logits.dtype), logits.shape[softmax.axis]
     live, over_pixels = pixels.live(labels), tuple(range(1, labels.ndim))
-    overlap, error = _overlap_and_error(logits, labels.astype(jnp.int32), live, softmax)
+    recipe = softmax.read(
+        logits, live, labels=jnp.expand_dims(labels.astype(jnp.int32), softmax.axis)
+    )
+    overlap, error = overlaps(recipe) if channels > 1 else _sigmoid_overlaps(recipe)
     per_class = _share(error, 2 * overlap + smooth.astype(dtype))
 
     weights = ((jnp.arange(channels) > 0) | include_background).astype(dtype)
     if softmax.class_weights is not None:
         weights *= softmax.class_weights.astype(dtype)
     losses = jnp.sum(per_class * weights[None], 1) / jnp.where(weights.any(), weights.sum(), 1)
-    losses *= jnp.prod(poison(labels, live, max(channels, 2)), over_pixels).astype(dtype)
+    losses *= 1 + sum_over(poison(labels, live, max(channels, 2)) - 1, over_pixels).astype(dtype)
 
     has_pixels = (
         None if live is None else jnp.any(jnp.broadcast_to(live, labels.shape), over_pixels)
@@ -109,21 +113,12 @@ def _reduced(
 
 
 @functools.partial(jax.checkpoint, prevent_cse=False)
-def _overlap_and_error(
-    logits: jax.Array, ids: jax.Array, live: jax.Array | None, softmax: Softmax
-) -> tuple[jax.Array, jax.Array]:
-    """`Σ p × truth` and `Σ |p − truth|` over the pixels, each `[batch, classes]`."""
-    # One cast at the top, so that the gradient is rounded once.
-    wide = logits.astype(accumulation_dtype(logits.dtype))
-    recipe = softmax.read(wide, live, labels=jnp.expand_dims(ids, softmax.axis))
-    if logits.shape[softmax.axis] == 1:
-        truth, (p, not_p) = recipe.labels == 1, sigmoids(recipe.scores())
-    else:
-        small, lead = statistics(recipe.replace(labels=None)).probabilities(recipe.scores())
-        truth, p, not_p = recipe.is_label(), lead + small, (1 - lead) - small
-    over_pixels = tuple(i for i in range(1, logits.ndim) if i != softmax.axis)
-    overlap = sum_over(keep(recipe.live, jnp.where(truth, p, 0)), over_pixels)
-    return overlap, sum_over(keep(recipe.live, jnp.where(truth, not_p, p)), over_pixels)
+def _sigmoid_overlaps(logits: Logits) -> tuple[jax.Array, jax.Array]:
+    """As `overlaps`, for one channel."""
+    truth, (p, not_p) = logits.replace(ids=logits.ids + 1).is_label(), sigmoids(logits.scores())
+    return sum_over_pixels(keep(truth, p), logits), sum_over_pixels(
+        jnp.where(truth, not_p, p), logits
+    )
 
 
 def _share(a: jax.Array, b: jax.Array) -> jax.Array:

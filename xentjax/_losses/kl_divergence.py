@@ -15,8 +15,9 @@ from xentjax._core.dtypes import accumulation_dtype
 from xentjax._core.examples import Examples
 from xentjax._core.tangents import linearized
 from xentjax._losses.softmax import Softmax, on_any_mesh
+from xentjax._softmax.gradient import tangent_of
 from xentjax._softmax.logits import Logits
-from xentjax._softmax.statistics import Statistics, statistics, sum_over_classes, tangent_of
+from xentjax._softmax.statistics import Statistics, statistics, sum_over_classes
 
 
 def kl_divergence(

@@ -63,7 +63,8 @@ def linear_cross_entropy(
     Examples:
         >>> import jax.numpy as jnp, xentjax
         >>> hidden, kernel = jnp.ones((2, 8), jnp.bfloat16), jnp.ones((8, 5000), jnp.bfloat16)
-        >>> print(f"{xentjax.linear_cross_entropy(hidden, kernel, [7, 4999], reduction='mean'):.4f}")
+        >>> loss = xentjax.linear_cross_entropy(hidden, kernel, [7, 4999], reduction="mean")
+        >>> print(f"{loss:.4f}")
         8.5172
     """
     hidden, kernel, bias = _check_layer(hidden, kernel, bias)
@@ -100,8 +101,8 @@ def _check_layer(hidden: Data, kernel: Data, bias: Data | None) -> tuple[Checked
     b = None if bias is None else arguments.as_array("bias", bias)
     if b is not None and b.shape != k.shape[1:]:
         raise ValueError(
-            f"`bias` has shape {b.shape}, but a kernel of shape {k.shape} needs one entry per class, "
-            f"shape {k.shape[1:]}."
+            f"`bias` has shape {b.shape}, but a kernel of shape {k.shape} needs one entry "
+            f"per class, shape {k.shape[1:]}."
         )
     return h, k, b
 

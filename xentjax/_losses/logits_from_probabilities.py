@@ -15,14 +15,14 @@ from xentjax._core.dtypes import accumulation_dtype
 def logits_from_probabilities(probabilities: Data, *, binary: bool = False) -> jax.Array:
     """`log p`, or `log p − log(1 − p)` if `binary`: what to use instead of `log(p + 1e-8)`.
 
-    The value is exact inside (0, 1). A probability of 0 counts as the smallest positive number that
-    its dtype can compute with, so the logit is finite; with `binary`, so does `1 − p` at 1. The slope
-    stops growing below the dtype's smallest normal number (at 16,384 for float16), so that the
-    gradient is finite in that dtype and still points the right way.
+    The value is exact inside (0, 1). A probability of 0 counts as the smallest positive number
+    that its dtype can compute with, so the logit is finite; with `binary`, so does `1 − p` at 1.
+    The slope stops growing below the dtype's smallest normal number (at 16,384 for float16), so
+    that the gradient is finite in that dtype and still points the right way.
 
     Args:
-        probabilities: Floating-point values in [0, 1], of any shape. Anything below 0 gives NaN, and
-            with `binary` so does anything above 1.
+        probabilities: Floating-point values in [0, 1], of any shape. Anything below 0 gives NaN,
+            and with `binary` so does anything above 1.
         binary: Whether the logits are for a sigmoid loss rather than a softmax.
 
     Returns:
@@ -45,7 +45,7 @@ def _logits(probabilities: jax.Array, binary: bool) -> jax.Array:
 
 
 def _floor(p: jax.Array, narrow: np.dtype) -> jax.Array:
-    # Subnormals of the dtype that we compute in may be flushed to zero; float16's are not among them.
+    # The wide dtype's subnormals may be flushed to zero. float16's are normal numbers in it.
     least = max(float(jnp.finfo(narrow).smallest_subnormal), float(jnp.finfo(p.dtype).tiny))
     return jnp.where((p >= 0) & (p < least), least, p)
 

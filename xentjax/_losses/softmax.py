@@ -148,7 +148,7 @@ def per_example(known: Statistics, axis: int) -> Statistics:
 
 
 def on_any_mesh(loss: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
-    """Lets `loss(logits, examples, softmax, ...)` run on Explicit meshes, sharded like its examples."""
+    """Lets `loss(logits, examples, softmax, ...)` run on Explicit meshes too."""
 
     @functools.wraps(loss)
     def wrapped(logits: jax.Array, examples: Examples, softmax: Softmax, *others: Any) -> jax.Array:

@@ -42,11 +42,21 @@ class Head:
     def in_shards(self) -> Self:
         """With the classes as `[shards, classes / shards]`, so that slicing never gathers them."""
         shards = shards_of(self.recipe, self.kernel)
+        if shards == 1:  # XLA would copy the kernel to give it an axis of size 1
+            return dataclasses.replace(self, recipe=self.recipe.replace(shards=1))
         recipe = _split(self.recipe, shards).replace(axis=self.hidden.ndim, shards=1)
         size = -(-self.chunk_size // shards)
         return dataclasses.replace(
             self, kernel=_split(self.kernel, shards), recipe=recipe, chunk_size=size
         )
+
+    @property
+    def is_split(self) -> bool:
+        return self.kernel.ndim == 3
+
+    def split(self, tree: Any) -> Any:
+        """Arrays with classes last, in the shape that `in_shards` gave this head's."""
+        return _split(tree, self.kernel.shape[1]) if self.is_split else tree
 
     def chunk(self, start: Any, size: int) -> Self:
         kernel, recipe = _slice((self.kernel, self.recipe), start, size)
@@ -61,13 +71,17 @@ class Head:
         )
 
     def project(self, hidden: jax.Array, kernel: jax.Array) -> jax.Array:
-        return self.matmul("...w,wsc->...sc", hidden, kernel)
+        return self.matmul("...w,wc->...c", hidden, kernel)
 
     def matmul(self, subscripts: str, a: jax.Array, b: jax.Array) -> jax.Array:
         # jax 0.10's CPU backend fails if it folds a transposition of `a` into a bfloat16 matmul.
         a, b = lax.optimization_barrier(a.astype(self.hidden.dtype)), b.astype(self.hidden.dtype)
         return jnp.einsum(
-            subscripts, a, b, precision=self.precision, preferred_element_type=self.recipe.dtype
+            subscripts.replace("c", "sc") if self.is_split else subscripts,
+            a,
+            b,
+            precision=self.precision,
+            preferred_element_type=self.recipe.dtype,
         )
 
     def fold(self, step: Callable[[Any, Self, Any, int], Any], carry: Any) -> Any:
@@ -92,7 +106,9 @@ def head_statistics(head: Head) -> Statistics:
         lambda so_far, chunk, *_: merge_pair(so_far, summarize(chunk.logits())),
         jax.tree.map(lambda v, fill: jnp.full(v.shape, fill), like, nothing(like)),
     )
-    return finish(merge_shards(summary, head.recipe.axis), head.recipe.live, head.recipe.axis_name)
+    if parts.is_split:
+        summary = merge_shards(summary, head.recipe.axis)
+    return finish(summary, head.recipe.live, head.recipe.axis_name)
 
 
 @functools.partial(head_statistics.defjvp, symbolic_zeros=True)
@@ -111,8 +127,8 @@ def _head_statistics_jvp(
 
 
 def _tangent(fixed: tuple[Head, Statistics], moving: Moving) -> Statistics:
-    parts, known = fixed[0].in_shards(), _split(fixed[1], 1)
-    d_hidden, d_classes = moving[0], _split(moving[1:], parts.kernel.shape[1])
+    parts, known = fixed[0].in_shards(), fixed[1]
+    d_hidden, d_classes = moving[0], parts.split(moving[1:])
 
     @functools.partial(jax.checkpoint, static_argnums=3, prevent_cse=False)
     def step(so_far: Statistics, chunk: Head, start: Any, size: int) -> Statistics:
@@ -125,7 +141,7 @@ def _tangent(fixed: tuple[Head, Statistics], moving: Moving) -> Statistics:
         )
         return jax.tree.map(jnp.add, so_far, _chunk_tangent(logits, known, d_product, d_recipe))
 
-    return parts.fold(step, jax.tree.map(jnp.zeros_like, fixed[1]))
+    return parts.fold(step, jax.tree.map(jnp.zeros_like, known))
 
 
 def _chunk_tangent(
@@ -133,7 +149,9 @@ def _chunk_tangent(
 ) -> Statistics:
     d_bias, *d_options = d_recipe
     d_values = d_product if d_bias is None else d_product + d_bias
-    tangent = statistics_tangent((logits,), [d_values, *d_options], known)
+    if logits.values.ndim == known.top.ndim:
+        return statistics_tangent((logits,), [d_values, *d_options], known)
+    tangent = statistics_tangent((logits,), [d_values, *d_options], _split(known, 1))
     return jax.tree.map(lambda v: v.sum(-2), tangent)
 
 
@@ -141,7 +159,8 @@ def _gradient(
     moves: tuple[bool, ...], fixed: tuple[Head, Statistics], cotangents: Moving
 ) -> Moving:
     """The transpose of `_tangent`, which writes each chunk of the kernel's gradient in place."""
-    head, parts, known = fixed[0], fixed[0].in_shards(), _split(fixed[1], 1)
+    head, known = fixed
+    parts = head.in_shards()
 
     hidden_t = jnp.moveaxis(head.hidden, -1, 0)
 
@@ -163,8 +182,8 @@ def _gradient(
         _, pullback = jax.vjp(used_tangents, jnp.zeros_like(logits.values), zeros(chunk)[2:])
         slope, of_recipe = pullback(cotangents)
         unit = _unit(slope) if chunk.hidden.dtype == jnp.float16 else 1.0
-        of_hidden = chunk.matmul("...sc,wsc->...w", slope / unit, chunk.kernel) * unit
-        of_kernel = chunk.matmul("w...,...sc->wsc", hidden_t, slope / unit) * unit
+        of_hidden = chunk.matmul("...c,wc->...w", slope / unit, chunk.kernel) * unit
+        of_kernel = chunk.matmul("w...,...c->wc", hidden_t, slope / unit) * unit
 
         def write(whole: jax.Array | None, part: jax.Array) -> jax.Array | None:
             if whole is None or whole.ndim == 0:

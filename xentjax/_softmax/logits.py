@@ -11,9 +11,7 @@ import numpy as np
 from xentjax._core.arithmetic import keep
 from xentjax._core.dtypes import accumulation_dtype
 
-
-def _static(default: Any) -> Any:
-    return dataclasses.field(default=default, metadata={"static": True})
+_STATIC = {"static": True}
 
 
 @jax.tree_util.register_dataclass
@@ -35,10 +33,12 @@ class Logits:
     labels: jax.Array | None = None
     targets: jax.Array | None = None
     class_weights: jax.Array | None = None
-    smoothed: bool = _static(False)
-    axis: int = _static(0)
-    axis_name: Any = _static(None)
-    shards: int | None = _static(None)  # of the class axis, if that is known
+    smoothed: bool = dataclasses.field(default=False, metadata=_STATIC)
+    axis: int = dataclasses.field(default=0, metadata=_STATIC)
+    axis_name: Any = dataclasses.field(default=None, metadata=_STATIC)
+    shards: int | None = dataclasses.field(
+        default=None, metadata=_STATIC
+    )  # of the class axis, if that is known
 
     @property
     def dtype(self) -> np.dtype:
@@ -84,6 +84,7 @@ class Logits:
         return weights if self.class_weights is None else weights * self.class_weights
 
     def is_label(self) -> jax.Array:
+        assert self.labels is not None
         return self.ids == self.labels
 
     def replace(self, **changes: Any) -> Self:

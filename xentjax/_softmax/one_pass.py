@@ -87,6 +87,7 @@ def _merge(read: Callable[[Any], Summary], operands: Any, axis: int) -> Summary:
 
 
 def _gather_label(logits: Logits, axis: int) -> jax.Array:
+    assert logits.labels is not None
     index = logits.labels - lax.slice_in_dim(logits.ids, 0, 1, axis=axis)
 
     def take(array: jax.Array) -> jax.Array:

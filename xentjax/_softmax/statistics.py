@@ -11,16 +11,17 @@ from jax import lax
 
 from xentjax._core.arithmetic import keep
 from xentjax._core.meshes import possible_shards
-from xentjax._core.tangents import linearized, nonzero
+from xentjax._core.tangents import linearized
 from xentjax._softmax import one_pass, two_pass
+from xentjax._softmax.gradient import tangent_of
 from xentjax._softmax.logits import Logits, view
-from xentjax._softmax.summary import FEW, Summary, merge
+from xentjax._softmax.summary import Summary, merge
 
 _CPU, _ACCELERATOR = two_pass, one_pass
 
 
 class Statistics(NamedTuple):
-    """A `Summary` of all classes, with a class axis of size 1. Only this is kept for the gradient."""
+    """What is kept of each example for the gradient: a `Summary` of all its classes."""
 
     top: jax.Array
     rest: jax.Array  # NaN if a score is NaN or +inf, or no class is left
@@ -73,8 +74,9 @@ def summarize(logits: Logits) -> Summary:
 
 def merge_shards(summary: Summary, axis: int) -> Summary:
     """Merges along `axis`, which is removed, by reductions that XLA can run across devices."""
-    over = {"axis": axis, "keepdims": True}
-    merged = merge(summary, functools.partial(jnp.max, **over), functools.partial(jnp.sum, **over))
+    merged = merge(
+        summary, lambda v: v.max(axis, keepdims=True), lambda v: v.sum(axis, keepdims=True)
+    )
     return jax.tree.map(lambda v: v.squeeze(axis), merged)
 
 
@@ -96,15 +98,15 @@ def finish(summary: Summary, live: jax.Array | None, axis_name: Any) -> Statisti
     return Statistics(top, rest, label_loss, masses, spreads)
 
 
-def sum_over_classes(terms: Callable[..., jax.Array], logits: Logits, *others: Any) -> jax.Array:
-    """Sums `terms(logits, *others)`, an elementwise function, without storing it."""
+def sum_over_classes(terms: Callable[..., Any], logits: Logits, *others: Any) -> Any:
+    """Sums each array of `terms(logits, *others)`, which is elementwise, without storing it."""
     operands, axis = _in_shards((logits, *others), logits)
     sums = _schedule(lambda schedule, parts: schedule.total(terms, parts, axis), operands)
-    return sums if axis == logits.axis else jnp.sum(sums, logits.axis)
+    return sums if axis == logits.axis else jax.tree.map(lambda v: v.sum(logits.axis), sums)
 
 
 def statistics_tangent(primals: tuple[Logits], tangents: Any, known: Statistics) -> Statistics:
-    """The part of the tangent that is due to the classes in `primals`. Its transpose is elementwise.
+    """The tangent that the classes in `primals` cause. Its transpose is elementwise.
 
     Every loss is the same for any `top`, so that one's tangent is ours to choose. It follows the
     leading class, if there is one, so that no slope is a difference of two numbers near 1.
@@ -135,30 +137,6 @@ def statistics_tangent(primals: tuple[Logits], tangents: Any, known: Statistics)
     }
     d_top, d_rest = total(keep(leads, dz)), total(jnp.where(leads, -rest, e) * dz)
     return Statistics(d_top, d_rest, d_label_loss, jax.tree.map(total, d_weights), d_spreads)
-
-
-def tangent_of(
-    rule: Callable[..., Any], primals: tuple[Logits, ...], tangents: Any, *others: Any
-) -> Any:
-    """Calls `rule(primals, tangents, *others)` so that reverse mode keeps its arguments alone."""
-    axis, shape = primals[0].axis, primals[0].values.shape
-
-    def with_classes_first(primals: Any, tangents: Any, *others: Any) -> Any:
-        """A CPU cannot vectorise the gradient over a short last axis, but transposes it quickly."""
-        primals, tangents, others = _move(axis, 0, (primals, tangents, others))
-        primals = tuple(logits.replace(axis=0) for logits in primals)
-        return _move(0, axis, rule(*map(lax.optimization_barrier, (primals, tangents)), *others))
-
-    def on_this_platform(*arguments: Any) -> Any:
-        if 0 < axis == len(shape) - 1 and shape[axis] <= FEW:
-            return lax.platform_dependent(*arguments, cpu=with_classes_first, default=rule)
-        return rule(*arguments)
-
-    return jax.checkpoint(on_this_platform, prevent_cse=False)(primals, nonzero(tangents), *others)
-
-
-def _move(source: int, destination: int, tree: Any) -> Any:
-    return jax.tree.map(lambda v: jnp.moveaxis(v, source, destination) if v.ndim else v, tree)
 
 
 def _schedule(run: Callable[[ModuleType, Any], Any], operands: Any) -> Any:

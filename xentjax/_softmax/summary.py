@@ -48,17 +48,14 @@ def merge_pair(a: Summary, b: Summary) -> Summary:
 
     (top, low), (top_rest, low_rest) = ordered(a.top, b.top), ordered(a.rest, b.rest)
     gap = _gap(top, low)
-    return Summary(
-        top,
-        top_rest + (1 + low_rest) * jnp.exp(-gap),
-        *jax.tree.map(jnp.add, (a.label, a.masses), (b.label, b.masses)),
-        {
-            name: a.spreads[name]
-            + b.spreads[name]
-            + weigh(ordered(a.masses[name], b.masses[name])[1], gap)
-            for name in a.spreads
-        },
-    )
+    label, masses = jax.tree.map(jnp.add, (a.label, a.masses), (b.label, b.masses))
+    spreads = {
+        name: a.spreads[name]
+        + b.spreads[name]
+        + weigh(ordered(a.masses[name], b.masses[name])[1], gap)
+        for name in a.spreads
+    }
+    return Summary(top, top_rest + (1 + low_rest) * jnp.exp(-gap), label, masses, spreads)
 
 
 def reduce_along(parts: Summary, axis: int) -> Summary:

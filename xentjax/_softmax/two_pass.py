@@ -57,18 +57,22 @@ def summarize(logits: Logits, axis: int) -> Summary:
 def total(terms: Callable[..., Any], operands: tuple[Any, ...], axis: int) -> Any:
     """Sums each array of `terms(*operands)`, an elementwise function, over `axis`."""
     terms = jax.jit(terms)  # traced once, though each sum calls it
-    structure = jax.tree.structure(jax.eval_shape(terms, *operands))
-    if structure.num_leaves == 0:
-        return structure.unflatten([])
+    like = jax.eval_shape(terms, *operands)
+    leaves, structure = jax.tree.flatten(like)
+    if not leaves:
+        return like
+    is_few = full_shape(operands)[axis] <= FEW
 
     def of_blocks(blocks: Any, axis: int) -> Any:
-        def one(index: int) -> jax.Array:
-            # The barrier stops XLA from sharing work between the passes, by storing it.
-            return streamed_sum(
-                jax.tree.leaves(terms(*lax.optimization_barrier(blocks)))[index], axis
-            )
-
-        return structure.unflatten(map(one, range(structure.num_leaves)))
+        if len(leaves) > 1 and is_few:  # unrolled, so one will do
+            zeros = jax.tree.map(lambda v: v.dtype.type(0), like)
+            return lax.reduce(terms(*lax.optimization_barrier(blocks)), zeros, _add, [axis])
+        sums = []
+        for index in range(len(leaves)):
+            # A barrier of its own stops XLA from sharing this pass's work, by storing it.
+            blocks = lax.optimization_barrier(blocks)
+            sums.append(streamed_sum(jax.tree.leaves(terms(*blocks))[index], axis))
+        return jax.tree.unflatten(structure, sums)
 
     return _fold(of_blocks, _add, operands, axis)
 
