@@ -35,7 +35,7 @@ def predictor(
     def predict(image: Normalised) -> np.ndarray:
         height, width, _ = image.pixels.shape
         padded = np.pad(image.pixels, [(0, -height % _SIZE_STEP), (0, -width % _SIZE_STEP), (0, 0)])
-        labels = np.empty(padded.shape[:2], np.uint8)
+        labels: np.ndarray = np.empty(padded.shape[:2], np.uint8)
         for rows, columns in product(_tiles(len(labels), tile), _tiles(labels.shape[1], tile)):
             window = rows.window, columns.window
             ids, finite = label_window(params, image._replace(pixels=padded[window]).channels())
