@@ -1,16 +1,60 @@
 """Cross-entropy losses, Adam and NaN diagnosis for half-precision training in JAX."""
 
-from xentjax._losses.binary_cross_entropy import binary_cross_entropy as binary_cross_entropy
-from xentjax._losses.binary_focal_loss import binary_focal_loss as binary_focal_loss
-from xentjax._losses.cross_entropy import cross_entropy as cross_entropy
-from xentjax._losses.dice_loss import dice_loss as dice_loss
-from xentjax._losses.focal_loss import focal_loss as focal_loss
-from xentjax._losses.kl_divergence import kl_divergence as kl_divergence
-from xentjax._losses.linear_cross_entropy import linear_cross_entropy as linear_cross_entropy
-from xentjax._losses.logits_from_probabilities import (
-    logits_from_probabilities as logits_from_probabilities,
-)
-from xentjax._losses.soft_cross_entropy import soft_cross_entropy as soft_cross_entropy
-from xentjax._losses.total_weight import total_weight as total_weight
-from xentjax._programs import *  # noqa: F403
-from xentjax._training import *  # noqa: F403
+from xentjax._losses.binary_cross_entropy import binary_cross_entropy
+from xentjax._losses.binary_focal_loss import binary_focal_loss
+from xentjax._losses.cross_entropy import cross_entropy
+from xentjax._losses.dice_loss import dice_loss
+from xentjax._losses.focal_loss import focal_loss
+from xentjax._losses.kl_divergence import kl_divergence
+from xentjax._losses.linear_cross_entropy import linear_cross_entropy
+from xentjax._losses.logits_from_probabilities import logits_from_probabilities
+from xentjax._losses.soft_cross_entropy import soft_cross_entropy
+from xentjax._losses.total_weight import total_weight
+from xentjax._programs.autocast import autocast, full_precision
+from xentjax._programs.diagnose import diagnose
+from xentjax._programs.report import Report
+from xentjax._training.adam import adam, adamw, scale_by_adam
+from xentjax._training.adam_settings import default_epsilon
+from xentjax._training.clipping import clip_by_global_norm
+from xentjax._training.compensation import compensate_rounding
+from xentjax._training.finite import all_finite
+from xentjax._training.guard import keep_if_applied, raise_if_stalled, skip_counts, skip_nonfinite
+from xentjax._training.histogram import histogram
+from xentjax._training.loss_scale import LossScale, scaled_value_and_grad
+from xentjax._training.nonfinite import find_nonfinite
+from xentjax._training.policy import Policy
+from xentjax._training.precision import precision_report
+
+__all__ = [
+    "LossScale",
+    "Policy",
+    "Report",
+    "adam",
+    "adamw",
+    "all_finite",
+    "autocast",
+    "binary_cross_entropy",
+    "binary_focal_loss",
+    "clip_by_global_norm",
+    "compensate_rounding",
+    "cross_entropy",
+    "default_epsilon",
+    "diagnose",
+    "dice_loss",
+    "find_nonfinite",
+    "focal_loss",
+    "full_precision",
+    "histogram",
+    "keep_if_applied",
+    "kl_divergence",
+    "linear_cross_entropy",
+    "logits_from_probabilities",
+    "precision_report",
+    "raise_if_stalled",
+    "scale_by_adam",
+    "scaled_value_and_grad",
+    "skip_counts",
+    "skip_nonfinite",
+    "soft_cross_entropy",
+    "total_weight",
+]

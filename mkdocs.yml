@@ -1,0 +1,36 @@
+site_name: xentjax
+theme: readthedocs
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            heading_level: 3
+            show_root_heading: true
+            show_source: false
+markdown_extensions:
+  - toc:
+      permalink: true
+validation:
+  omitted_files: warn
+  anchors: warn
+nav:
+  - index.md
+  - Losses:
+      - losses.md
+      - migrating.md
+      - large-models.md
+  - Training:
+      - mixed-precision.md
+      - autocast.md
+      - optimizers.md
+      - stored-state.md
+  - Finding NaNs:
+      - debugging.md
+      - monitoring.md
+      - checking-weights.md
+  - example.md
+  - performance.md
+  - api.md
+  - contributing.md
