@@ -61,10 +61,11 @@ def total(terms: Callable[..., Any], operands: tuple[Any, ...], axis: int) -> An
     leaves, structure = jax.tree.flatten(like)
     if not leaves:
         return like
-    is_few = full_shape(operands)[axis] <= FEW
+    shape = full_shape(operands)
+    is_unrolled = shape[axis] <= FEW or axis < len(shape) - 1
 
     def of_blocks(blocks: Any, axis: int) -> Any:
-        if len(leaves) > 1 and is_few:  # unrolled, so one will do
+        if len(leaves) > 1 and is_unrolled:  # then any number of floats is vectorised
             zeros = jax.tree.map(lambda v: v.dtype.type(0), like)
             return lax.reduce(terms(*lax.optimization_barrier(blocks)), zeros, _add, [axis])
         sums = []
