@@ -59,7 +59,9 @@ class Head:
         return _split(tree, self.kernel.shape[1]) if self.is_split else tree
 
     def chunk(self, start: Any, size: int) -> Self:
-        kernel, recipe = _slice((self.kernel, self.recipe), start, size)
+        # Tied to `start`, or jax 0.10 converts a whole bfloat16 kernel to float32 ahead of a loop.
+        kernel, start = lax.optimization_barrier((self.kernel, start))
+        kernel, recipe = _slice((kernel, self.recipe), start, size)
         if recipe.class_mask is not None:  # a NaN in a dropped class must not reach `hidden`
             used = recipe.class_mask.any(tuple(range(self.hidden.ndim - 1)))
             kernel = jnp.where(used[None], kernel, 0)
