@@ -135,7 +135,7 @@ MISTAKES = [
         xentjax.cross_entropy,
         (np.zeros((4, 4, 3)), np.zeros((4, 4))),
         {"weights": LABELS},
-        r"`weights\[:, None\]`",
+        r"`weights\[\.\.\., None\]`",
     ),
     (
         xentjax.cross_entropy,
@@ -164,6 +164,12 @@ MISTAKES = [
     ),
     (xentjax.cross_entropy, (LOGITS, LABELS), {"softcap": 0}, r"`softcap` must be in \(0, inf\)"),
     (xentjax.cross_entropy, (LOGITS, LABELS), {"z_loss": [1, 2]}, "`z_loss` must be a scalar"),
+    (
+        xentjax.cross_entropy,
+        (np.zeros((2, 4, 3)), np.zeros((2, 4))),
+        {"weights": LABELS},
+        r"`weights\[None\]`",
+    ),
     (xentjax.soft_cross_entropy, (LOGITS, LABELS), {}, r"\(4,\).*\(4, 3\).*xentjax.cross_entropy"),
     (xentjax.kl_divergence, (LOGITS, LOGITS[0]), {}, "never broadcast"),
     (xentjax.kl_divergence, (LOGITS, LOGITS), {"temperature": -1}, "`temperature` must be in"),

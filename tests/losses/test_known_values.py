@@ -230,11 +230,45 @@ def test_probabilities(dtype):
     for binary, inverse in [(False, yes), (True, yes * no)]:
         slope = with_gradient(xentjax.logits_from_probabilities, binary=binary)(p)[1]
         assert_allclose(
-            np.float64(slope), 1 / np.maximum(inverse, tiny), rtol=float(jnp.finfo(dtype).eps)
+            np.float64(slope),
+            1 / np.maximum(inverse, max(tiny, 2.0**-98)),
+            rtol=float(jnp.finfo(dtype).eps),
         )
     assert np.isnan(
         xentjax.logits_from_probabilities(jnp.array([-0.5, 1.5, NAN], dtype), binary=True)
     ).all()
+
+
+def test_saturated_probabilities_leave_room_for_weights_and_a_loss_scale():
+    def loss(x):
+        logits = xentjax.logits_from_probabilities(jax.nn.sigmoid(x), binary=True)
+        return 2.0**24 * xentjax.binary_cross_entropy(logits, 1, pos_weight=5)
+
+    assert jax.grad(loss)(-200.0) == 0
+
+
+@pytest.mark.parametrize("pixel", [[-80.0], [0, -80.0]])
+def test_dice_without_smoothing_under_a_loss_scale(pixel):
+    gradient = jax.grad(lambda x: 2.0**24 * xentjax.dice_loss(x, [[0, 0]], smooth=0)[0])(
+        jnp.array([[pixel] * 2])
+    )
+    assert_allclose(gradient, 0, atol=1e-20)
+
+
+def test_kl_on_logits_whose_differences_overflow():
+    student, teacher = jnp.array([2, 1, np.finfo(np.float32).min]), jnp.array([1, 2, -1e9])
+    value, gradient = with_gradient(xentjax.kl_divergence, temperature=0.5)(student, teacher)
+    assert_allclose(value, 2 * np.tanh(1), rtol=1e-6)
+    assert_allclose(gradient, 2 * np.tanh(1) * np.array([1, -1, 0]), rtol=1e-6)
+    extreme = jnp.array([2e38, -2e38])
+    assert xentjax.kl_divergence(extreme, extreme) == 0
+
+
+def test_no_false_alarm_from_jax_debug_nans():
+    with jax.disable_jit(), jax.debug_nans():
+        assert_allclose(
+            xentjax.cross_entropy(jnp.zeros((1, 2)), [0], reduction="mean"), np.log(2), rtol=1e-6
+        )
 
 
 def test_agrees_with_optax_on_ordinary_input():

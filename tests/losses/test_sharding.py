@@ -70,6 +70,52 @@ def test_every_loss_inside_shard_map(name):
     )
 
 
+@pytest.mark.parametrize("name", ["cross_entropy", "kl_divergence", "dice_loss"])
+def test_the_same_logits_on_each_device_with_other_labels(name):
+    logits, labels, where = batch((4, 6, 12))
+    loss = functools.partial(LOSSES[name], reduction="sum")
+    mapped = jax.shard_map(
+        lambda *a: jax.lax.psum(loss(*a), "data"),
+        mesh=mesh_of(AxisType.Auto),
+        in_specs=(P(), P("data"), P()),
+        out_specs=P(),
+    )
+    expected = jax.jit(
+        jax.value_and_grad(
+            lambda x: loss(jnp.tile(x, (2, 1, 1)), labels, np.tile(where[:2], (2, 1)))
+        )
+    )
+    assert_matches(
+        jax.jit(jax.value_and_grad(mapped))(logits[:2], labels, where[:2]), expected(logits[:2])
+    )
+
+
+@pytest.mark.parametrize("name", ["cross_entropy", "dice_loss", "binary_cross_entropy", "linear"])
+@pytest.mark.parametrize("class_spec", [None, "model"])
+def test_shard_map_over_some_axes_of_an_explicit_mesh(name, class_spec):
+    mesh, (logits, labels, where) = mesh_of(AxisType.Explicit), batch((4, 6, 12))
+
+    def loss(x, y, where):
+        if name == "linear":
+            return xentjax.linear_cross_entropy(x, jnp.eye(12), y, where=where, reduction="sum")
+        return LOSSES[name](x, y, where, reduction="sum")
+
+    expected = jax.jit(jax.value_and_grad(loss))(logits, labels, where)
+    sharded = (
+        put(mesh, logits, "data", None, class_spec),
+        put(mesh, labels, "data"),
+        put(mesh, where, "data"),
+    )
+    with jax.set_mesh(mesh):
+        mapped = jax.shard_map(
+            lambda *a: jax.lax.psum(loss(*a), "data"),
+            axis_names={"data"},
+            in_specs=P("data"),
+            out_specs=P(),
+        )
+        assert_matches(jax.jit(jax.value_and_grad(mapped))(*sharded), expected)
+
+
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 @pytest.mark.parametrize(("axis", "classes"), [(2, 4 * 301), (1, 4 * 35)])
 def test_sharded_classes_and_batch_are_not_gathered(schedule, kind, axis, classes):

@@ -78,7 +78,7 @@ def check_classes(
         raise ValueError(
             f"A softmax needs at least two classes, but `logits` of shape {shape} has {classes} on "
             f"axis {axis}. For a single output channel use `xentjax.{instead}`; otherwise check "
-            "`axis`."
+            "which axis holds the classes."
         )
 
 
@@ -142,10 +142,12 @@ def check_mask(name: str, value: Data, advice: str = "") -> Checked:
 def check_per_example(name: str, array: Checked, examples: Shape, advice: str = "") -> Checked:
     """An array with one entry per example. Its rank must match, so no axis is ever guessed."""
     if array.shape and not fits(array.shape, examples):
+        index = "None" if array.shape == examples[1:] != examples[:-1] else "..., None"
+        example = f", as in `{name}[{index}]`" if array.ndim == len(examples) - 1 else ""
         raise ValueError(
             f"`{name}` has shape {array.shape}, but there is one example per entry of "
-            f"{examples}. Pass a scalar or an array of that rank; axes of size 1 broadcast, as "
-            f"in `{name}[:, None]`.{advice}"
+            f"{examples}. Pass a scalar or an array of that rank; axes of size 1 broadcast"
+            f"{example}.{advice}"
         )
     return array if array.shape else array.reshape((1,) * len(examples))
 

@@ -84,7 +84,7 @@ class Examples:
                 self.total(losses.shape, losses.dtype, live, class_weight)
             )
             # Dividing first keeps the mean of huge losses finite.
-            losses = losses * jnp.where(total == 0, 0, 1 / total)
+            losses = losses * (1 / jnp.where(total == 0, jnp.inf, total))
         return sum_all(losses)
 
     def total(

@@ -17,7 +17,11 @@ _BAD_TARGET = "`targets` holds {value} at position {position}, but a target must
 
 
 def check_label_shape(
-    value: Data, shape: Shape, axis: int, if_one_hot: str = "use `xentjax.soft_cross_entropy`"
+    value: Data,
+    shape: Shape,
+    axis: int,
+    if_one_hot: str = "use `xentjax.soft_cross_entropy`",
+    has_axis: bool = True,
 ) -> Checked:
     """One label per example of logits of `shape`, without a spare class axis."""
     labels, examples = as_array("labels", value), without(shape, axis)
@@ -26,7 +30,7 @@ def check_label_shape(
     others = [i for i in range(len(shape)) if without(shape, i) == labels.shape]
     if labels.shape == shape:
         fix = f"For one-hot labels {if_one_hot}, or pass `labels.argmax({axis})`."
-    elif others:
+    elif others and has_axis:
         fix = f"If the classes are on axis {others[0]}, pass `axis={others[0]}`."
     elif labels.ndim > len(shape):
         fix = "If the arguments are swapped, pass the logits first."
@@ -128,7 +132,9 @@ def _flag_bad_targets(targets: jax.Array, live: jax.Array) -> jax.Array:
 
 
 def _flag(bad: jax.Array, labels: jax.Array, last: jax.Array, message: str) -> jax.Array:
-    factor = jnp.where(bad, np.float32(np.nan), np.float32(1))
+    # Selected as bits, because a NaN constant would trip `jax_debug_nans` on good labels too.
+    nan, one = np.array([np.nan, 1], np.float32).view(np.int32)
+    factor = jax.lax.bitcast_convert_type(jnp.where(bad, nan, one), jnp.float32)
     if bad.size == 0:
         return factor
     return with_dormant_check(factor, _checker(message), bad, labels, last)

@@ -25,7 +25,7 @@ def left_to_compiler(
 ) -> jax.Array:
     """Calls `function` with Explicit mesh axes made Auto, so that it serves both kinds."""
     mesh = mesh_of(args)
-    if not mesh.explicit_axes:
+    if not mesh.explicit_axes or mesh.manual_axes:  # JAX cannot transpose `auto_axes` there
         return function(*args)
     sharding = NamedSharding(mesh, PartitionSpec(*result_spec))
     with jax.sharding.use_abstract_mesh(mesh):
@@ -69,3 +69,9 @@ def varying_like(tree: Any, others: Any) -> Any:
         return jax.lax.pcast(array, missing, to="varying") if missing else array
 
     return jax.tree.map(one, tree)
+
+
+def sharded_along(array: jax.Array, like: jax.Array, axis: int) -> jax.Array:
+    """`array`, with `axis` over the same Explicit mesh axes as in `like`."""
+    spec = [names if i == axis else None for i, names in enumerate(spec_of(like))]
+    return jax.sharding.reshard(array, PartitionSpec(*spec)) if any(spec) else array

@@ -123,6 +123,8 @@ def _sigmoid_overlaps(logits: Logits) -> tuple[jax.Array, jax.Array]:
 
 def _share(a: jax.Array, b: jax.Array) -> jax.Array:
     """`a / (a + b)`, or 0 if both are. Dividing the smaller one keeps the slope's digits."""
-    total = a + b
-    smaller = divide(jnp.where(a <= b, a, b), jnp.where(total == 0, 1, total))
-    return jnp.where(a <= b, smaller, 1 - smaller)
+    smaller, total = jnp.where(a <= b, a, b), a + b
+    tiny = total < 2.0**-80  # only without smoothing; 1 / total would overflow under a loss scale
+    flat = jax.lax.stop_gradient(smaller) / jax.lax.stop_gradient(jnp.where(total == 0, 1, total))
+    share = jnp.where(tiny, flat, divide(smaller, jnp.where(tiny, 1, total)))
+    return jnp.where(a <= b, share, 1 - share)

@@ -10,9 +10,10 @@ from jax.typing import ArrayLike
 
 from xentjax._core import arguments
 from xentjax._core.arguments import Data, Reduction
-from xentjax._core.arithmetic import weigh
+from xentjax._core.arithmetic import keep
 from xentjax._core.dtypes import accumulation_dtype
 from xentjax._core.examples import Examples
+from xentjax._core.meshes import varying_like
 from xentjax._core.tangents import linearized
 from xentjax._losses.softmax import Softmax, on_any_mesh
 from xentjax._softmax.gradient import tangent_of
@@ -84,7 +85,8 @@ def _kl_divergence(
         top = statistics(lax.stop_gradient(recipe)).top
         return recipe.replace(shift=top, temperature=temperature.astype(dtype))
 
-    divergence = _divergence(read(logits), read(target_logits))
+    inputs = logits, target_logits, temperature
+    divergence = _divergence(*map(read, varying_like((logits, target_logits), inputs)))
     return examples.reduce(divergence.squeeze(softmax.axis), live)
 
 
@@ -96,7 +98,8 @@ def _divergence(student: Logits, teacher: Logits) -> jax.Array:
         student_top, teacher_top, total = tops_and_total
         z, target = student.scores(), teacher.scores()
         below = target - teacher_top
-        term = weigh(jnp.exp(below) / total, below - (z - student_top))
+        q = jnp.exp(below) / total
+        term = q * (keep(q != 0, below) - keep(q != 0, z - student_top))
         return jnp.where(target == -jnp.inf, 0, jnp.where(z == -jnp.inf, jnp.inf, term))
 
     constants = of_student.top, of_teacher.top, 1 + of_teacher.rest

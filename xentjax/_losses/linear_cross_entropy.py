@@ -71,7 +71,7 @@ def linear_cross_entropy(
     shape, axis = (*hidden.shape[:-1], kernel.shape[1]), hidden.ndim - 1
     classes = count_classes(shape[axis], class_axis_name)
     arguments.check_classes(classes, shape, axis)
-    labels = check_label_shape(labels, shape, axis, "convert them to ids")
+    labels = check_label_shape(labels, shape, axis, "convert them to ids", has_axis=False)
     examples = Examples.check(labels.shape, where, weights, reduction)
     examples, labels = examples.check_labels(labels, ignore_index, classes)
     softmax = Softmax.check(

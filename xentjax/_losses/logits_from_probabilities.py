@@ -17,8 +17,9 @@ def logits_from_probabilities(probabilities: Data, *, binary: bool = False) -> j
 
     The value is exact inside (0, 1). A probability of 0 counts as the smallest positive number
     that its dtype can compute with, so the logit is finite; with `binary`, so does `1 − p` at 1.
-    The slope stops growing below the dtype's smallest normal number (at 16,384 for float16), so
-    that the gradient is finite in that dtype and still points the right way.
+    The slope is capped, so that the gradient is finite in that dtype and still points the right
+    way: at 2¹⁴ for float16, and at 2⁹⁸, which leaves room for a loss scale, for bfloat16 and
+    float32.
 
     Args:
         probabilities: Floating-point values in [0, 1], of any shape. Anything below 0 gives NaN,
@@ -67,7 +68,7 @@ def _logit_jvp(
     narrow: np.dtype, binary: bool, primals: tuple[jax.Array], tangents: tuple[jax.Array]
 ) -> Any:
     (p,), (dp,) = primals, tangents
-    least = float(jnp.finfo(narrow).tiny)
+    least = max(float(jnp.finfo(narrow).tiny), 2.0**28 * float(jnp.finfo(p.dtype).tiny))
     inverse = p * (1 - p) if binary else p
-    inverse = jnp.where(inverse < 0, jnp.nan, jnp.where(inverse < least, least, inverse))
+    inverse = jnp.where(inverse < least, least, inverse)
     return _logit(p, narrow, binary), dp / inverse

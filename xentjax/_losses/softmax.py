@@ -65,9 +65,13 @@ class Softmax:
         """The recipe for the scores of `values` under these options."""
         dtype, rank = accumulation_dtype(values.dtype), values.ndim
         weights = self.class_weights
-        return Logits(
+        recipe = Logits(
             values,
-            arguments.along(self.class_ids(values.shape[self.axis]), self.axis, rank),
+            meshes.sharded_along(
+                arguments.along(self.class_ids(values.shape[self.axis]), self.axis, rank),
+                values,
+                self.axis,
+            ),
             live=None if live is None else jnp.expand_dims(live, self.axis),
             class_mask=self.class_mask,
             softcap=None if self.softcap is None else self.softcap.astype(dtype),
@@ -80,6 +84,7 @@ class Softmax:
             shards=self.shards,
             **more,
         )
+        return recipe.replace(values=meshes.varying_like(values, recipe))
 
     def class_ids(self, classes: int) -> jax.Array:
         """The ids of the `classes` that this device holds."""

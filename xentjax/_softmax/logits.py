@@ -62,7 +62,9 @@ class Logits:
             return self.softcap * _tanh(z / self.softcap)
         assert self.shift is not None
         assert self.temperature is not None
-        return (z - self.shift) / self.temperature
+        overflows = jnp.isinf((z - self.shift) / self.temperature)  # which must not drop the class
+        scaled = keep(~overflows, z - self.shift) / self.temperature
+        return jnp.where(overflows, jnp.finfo(z.dtype).min, scaled)
 
     def weightings(self, scores: jax.Array) -> dict[str, jax.Array]:
         """The weights on the classes' log-probabilities that the options call for."""

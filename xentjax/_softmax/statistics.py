@@ -93,7 +93,7 @@ def finish(summary: Summary, live: jax.Array | None, axis_name: Any) -> Statisti
         harmless = jax.tree.map(lambda v: jnp.where(live, v, 1), summary)
         summary = harmless._replace(top=keep(live, summary.top))
     top, rest, label, masses, spreads = summary
-    rest = jnp.where(jnp.isinf(top), jnp.nan, rest)
+    rest += top - top  # NaN if `top` is infinite; a NaN constant would trip `jax_debug_nans`
     label_loss = None if label is None else jnp.abs(top - label) + jnp.log1p(rest)
     return Statistics(top, rest, label_loss, masses, spreads)
 
