@@ -87,6 +87,16 @@ def test_histogram_of_odd_arrays(values, bins):
     assert_histogram_is_right(values, bins)
 
 
+@pytest.mark.parametrize(
+    "values",
+    [[1e300, 1], (2**40, 1), [10**30, 1], np.array([1e300, 1], ">f8"), np.longdouble([1e300, 1])],
+    ids=["list", "tuple", "past int64", "big-endian", "long double"],
+)
+def test_histogram_of_values_that_jax_cannot_hold(values):
+    counts, edges, *others = xentjax.histogram(values, bins=2)
+    assert (list(counts), edges[0], edges[-1], others) == ([1, 1], 1, float(values[0]), [0, 0, 0])
+
+
 def test_histogram_in_float64(x64, strict):
     assert_histogram_is_right(f64([-1.7e308, 1e-300, 1.7e308, NAN]), bins=5)
 
@@ -153,7 +163,16 @@ def test_precision_report_on_a_network_whose_bias_gradient_is_noise():
     assert not model.layers[1].mean[...].any()
 
 
+@pytest.mark.filterwarnings("error:loss_fn")
+def test_precision_report_takes_arguments_that_are_half_already():
+    w, x = np.ones(2, jnp.bfloat16), np.ones(2, np.float16)
+    report = xentjax.precision_report(lambda w, x: (w * w) @ x, w, x, policy=FLOAT16)
+    assert report.leaves[""] == (0, 0, 0)
+
+
 def test_precision_report_needs_a_sound_reference():
+    with pytest.raises(TypeError, match="the loss alone"):
+        xentjax.precision_report(lambda w: (w, "aux"), np.float32(1), policy=FLOAT16)
     with pytest.warns(UserWarning, match="remove its own casts"):
         xentjax.precision_report(FLOAT16.cast_to_compute, np.float32(1), policy=FLOAT16)
     with pytest.raises(ValueError, match=r"'w' is not finite even in float32"):

@@ -48,9 +48,11 @@ def histogram(values: ArrayLike, *, bins: int = 30) -> Histogram:
     """
     if not (isinstance(bins, numbers.Integral) and 1 <= bins <= _MAX_BINS):
         raise ValueError(f"bins must be a Python integer from 1 to {_MAX_BINS}, not {bins!r}.")
-    if _needs_64_bits(values):
-        with jax.enable_x64(), jax.ensure_compile_time_eval():
-            return jax.device_get(_histogram(jnp.asarray(values), int(bins)))
+    if _is_on_host(values):
+        values = _in_a_jax_dtype(np.asarray(values))
+        if _needs_64_bits(values):
+            with jax.enable_x64(), jax.ensure_compile_time_eval():
+                return jax.device_get(_histogram(jnp.asarray(values), int(bins)))
     values = jnp.asarray(values)
     if jnp.iscomplexobj(values):
         raise TypeError("Complex values have no order. Pass jnp.abs(values), or the real part.")
@@ -62,11 +64,21 @@ def histogram(values: ArrayLike, *, bins: int = 30) -> Histogram:
     return count(values)
 
 
-def _needs_64_bits(values: ArrayLike) -> bool:
-    """Whether `values` are on the host, and JAX's 32 bits would wrap or overflow some."""
-    if not isinstance(values, np.ndarray | np.generic | int | float):
-        return False
-    x = np.asarray(values)
+def _is_on_host(values: object) -> bool:
+    if isinstance(values, list | tuple):
+        return all(map(_is_on_host, values))
+    return isinstance(values, np.ndarray | np.generic | int | float)
+
+
+def _in_a_jax_dtype(x: np.ndarray) -> np.ndarray:
+    """JAX has no long doubles, no integers past 64 bits, and only the machine's byte order."""
+    if x.dtype.type in (np.object_, np.longdouble):
+        return x.astype(np.float64)
+    return x if x.dtype.isnative else x.astype(x.dtype.newbyteorder())
+
+
+def _needs_64_bits(x: np.ndarray) -> bool:
+    """Whether JAX's 32 bits would wrap or overflow some of `x`."""
     if x.dtype == np.float64:
         return bool((np.isfinite(x) & (np.abs(x) > np.finfo(np.float32).max)).any())
     return x.dtype in (np.int64, np.uint64) and bool((x != x.astype(np.int32)).any())

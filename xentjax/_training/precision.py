@@ -78,7 +78,10 @@ def _compile(
         raise TypeError("precision_report needs concrete values: call it outside jax.jit.")
 
     def cast_loss(params: PyTree, args: tuple[Any, ...]) -> Any:
-        return loss_fn(policy.cast_to_compute(params), *policy.cast_to_compute(args))
+        loss = loss_fn(policy.cast_to_compute(params), *policy.cast_to_compute(args))
+        if isinstance(loss, tuple | list):
+            raise TypeError("loss_fn must return the loss alone: pass lambda *a: loss_fn(*a)[0].")
+        return loss
 
     def grads(value: Array, arrays: dict[int, Array]) -> PyTree:
         merged = [arrays.get(i, leaf) for i, leaf in enumerate(leaves)]
@@ -100,8 +103,11 @@ def _reference(
     loss_fn: Callable[..., Any], params: PyTree, args: tuple[Any, ...]
 ) -> tuple[dict[str, Array], list[str]]:
     """The float32 gradients, and the names of those that are neither zero nor rounding noise."""
+    float32 = Policy.from_name("float32")
+    # Cast beforehand, so that any half precision in the program is loss_fn's own.
+    params, args = float32.cast_to_compute((params, args))
     with jax.default_matmul_precision("highest"):
-        grads_at, program = _compile(loss_fn, params, args, Policy.from_name("float32"))
+        grads_at, program = _compile(loss_fn, params, args, float32)
     if re.search(r"[<x]b?f16>", program.as_text()):
         warnings.warn(
             "loss_fn uses half precision even when its arguments are float32, so the report will "
