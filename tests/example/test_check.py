@@ -154,6 +154,12 @@ def test_nested_msgpack_with_scalars_lists_and_complex_numbers(command, tmp_path
     }
 
 
+def test_msgpack_that_is_a_list(command, tmp_path):
+    path = tmp_path / "layers.msgpack"
+    path.write_bytes(serialization.msgpack_serialize([np.ones(1), np.array([np.nan])]))
+    assert "[1] float64[1]: 1 NaN" in command("check", path).out
+
+
 def test_float8_safetensors(command, tmp_path):
     arrays = {"w": np.array([1, np.nan], jnp.float8_e4m3fn), "b": np.ones(2, np.float32)}
     safetensors.numpy.save_file(arrays, tmp_path / "w.safetensors")

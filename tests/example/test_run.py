@@ -14,6 +14,7 @@ import orbax.checkpoint as ocp
 import pytest
 from PIL import Image
 
+import xentjax
 from tests.example import folders
 from tests.example.folders import assert_same_checkpoint, scene
 from xentjax._cli import main
@@ -107,10 +108,12 @@ def test_ctrl_c_saves_and_resuming_ends_at_the_same_weights(
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
 
     (out / "checkpoints/step-40.orbax-checkpoint-tmp").mkdir()  # as a kill leaves it
+    (out / "checkpoints/step-20-my-copy").mkdir()
     assert "Resuming at step 33" in command("unet", "--resume", "--out", out).out
     assert_same_checkpoint(out, unbroken)
     assert (out / "metrics.json").read_text() == (unbroken / "metrics.json").read_text()
     assert (out / "notes.txt").read_text() == "mine"
+    assert sorted(os.listdir(out / "checkpoints")) == ["step-100", "step-20-my-copy", "step-80"]
 
 
 def test_predict_repeats_the_held_out_prediction(command, flags, out):
@@ -126,8 +129,6 @@ def test_predict_repeats_the_held_out_prediction(command, flags, out):
 
 def test_another_run_is_not_overwritten(command, flags, unbroken, out):
     assert command("unet", "--out", out).refused("--resume", "--overwrite")
-    own_masks = ("--images", flags[1], "--masks", out / "predictions")
-    assert command("unet", *own_masks, "--out", out, "--overwrite").refused("would replace")
     with RunFolder(out).locked():
         assert command("unet", "--out", out, "--overwrite").refused("Another process")
     (out / "run.json").write_text('{"made by": "another tool"}')
@@ -135,6 +136,20 @@ def test_another_run_is_not_overwritten(command, flags, unbroken, out):
     (out / "run.json").unlink()
     assert command("unet", "--out", out, "--overwrite").refused("not from xentjax")
     assert_same_checkpoint(out, unbroken)
+
+
+@pytest.mark.parametrize("flag", ["--images", "--masks"])
+@pytest.mark.parametrize("inside", ["predictions", "predictions/fixed", "checkpoints/data", ""])
+def test_a_run_neither_deletes_nor_adds_to_its_data(command, flags, out, flag, inside):
+    outcome = command("unet", *flags, flag, out / inside, "--out", out, "--overwrite")
+    assert outcome.refused("This run would", str(out / inside), "another --out")
+
+
+def test_resume_remembers_where_the_data_has_moved(command, flags, out, tmp_path, monkeypatch):
+    monkeypatch.setattr("xentjax.examples.unet.run._evaluate", lambda *args: None)
+    moved = shutil.copytree(flags[1], tmp_path / "moved")
+    assert command("unet", *flags, "--images", moved, "--resume", "--out", out).status == 0
+    assert RunFolder(out).read_record().settings.images == str(moved)
 
 
 def test_resume_names_what_differs(command, flags, out, tmp_path):
@@ -173,6 +188,21 @@ def test_a_state_that_is_not_finite_is_never_saved(out):
     assert folder.saved()[-1].name == "step-100"
 
 
+def test_a_loss_that_turns_nan_does_not_evict_the_good_checkpoints(
+    command, flags, tmp_path, monkeypatch
+):
+    def draw_batch(examples, settings, step, draw=loop.draw_batch, **options):
+        batch = draw(examples, settings, step, **options)
+        return batch._replace(images=batch.images * np.nan) if step == 19 or step >= 40 else batch
+
+    monkeypatch.setattr(loop, "draw_batch", draw_batch)
+    monkeypatch.setattr(xentjax, "diagnose", lambda *args: "")
+    assert command("unet", *flags, "--out", tmp_path).status == 1
+    # The save at step 20 waits for the next sound step. Those at 60 and 80 never find one.
+    assert [path.name for path in RunFolder(tmp_path).saved()] == ["step-21", "step-40"]
+    assert command("check", tmp_path).status == 0
+
+
 def test_a_full_disk_keeps_the_earlier_checkpoints(out, monkeypatch):
     def save(*args):
         raise OSError(errno.ENOSPC, "No space left on device")
@@ -209,7 +239,6 @@ def test_a_stall_prints_the_diagnosis(command, tmp_path):
     assert outcome.status == 1
     assert all(text in outcome.err for text in ("--learning-rate", "float16", "model.py:", "conv"))
     assert "Traceback" not in outcome.err
-    assert command("check", tmp_path).status == 0
 
 
 @pytest.mark.parametrize(
@@ -228,6 +257,9 @@ def test_a_stall_prints_the_diagnosis(command, tmp_path):
         (["--void", "255"], "--masks"),
         (["--predict", ".", "--steps", "5"], "--steps is for training"),
         (["--resume", "--overwrite"], "not allowed"),
+        (["--out", "lr[0.1]/run"], "because of the '['"),
+        (["--out", "runs\\unet"], "Orbax cannot save"),
+        (["--out", os.fsdecode(b"caf\xe9")], "Orbax cannot save"),
         (["--out", __file__], "is a file"),
         (["--out", f"{__file__}/run"], "Not a directory"),
     ],

@@ -16,7 +16,9 @@ _WEIGHT_FILE = re.compile(r".*\.(npy|npz|safetensors|msgpack|flax)|checkpoint_\d
 _UNFINISHED = ".orbax-checkpoint-tmp"
 _PICKLE = "it is pickled, and unpickling can run any code. Save the weights as safetensors or .npz"
 _MSGPACK_MAPS = {*range(0x80, 0x90), 0xDE, 0xDF}
+_MSGPACK_LISTS = {*range(0x90, 0xA0), 0xDC, 0xDD}
 _MSGPACK_EXTENSIONS = {*range(0xC7, 0xCA), *range(0xD4, 0xD9)}
+_MSGPACK_STARTS = _MSGPACK_MAPS | _MSGPACK_LISTS | _MSGPACK_EXTENSIONS
 _SAFETENSORS_FLOAT8 = {
     "F8_E4M3": jnp.float8_e4m3fn,
     "F8_E4M3FNUZ": jnp.float8_e4m3fnuz,
@@ -67,7 +69,7 @@ def _reader_for(path: Path) -> Callable[[Path], Arrays]:
         raise Unreadable(_PICKLE)
     if head.startswith(b"version https://git-lfs"):
         raise Unreadable("it is a Git LFS pointer. Fetch the weights with git lfs pull")
-    if head[0] in _MSGPACK_MAPS | _MSGPACK_EXTENSIONS and not head.startswith(b"\x89HDF"):
+    if head[0] in _MSGPACK_STARTS and not head.startswith(b"\x89HDF"):
         return _read_msgpack
     raise Unreadable("it is not a whole Flax msgpack, .npz, .npy or safetensors file")
 

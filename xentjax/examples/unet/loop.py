@@ -31,7 +31,7 @@ def fit(trainer: Trainer, start: Checkpoint, dataset: Dataset, folder: RunFolder
     def draw(index: int) -> Batch:
         return draw_batch(dataset.train, settings, index, devices=jax.device_count())
 
-    upcoming = draw(start.step)
+    upcoming, save_is_due = draw(start.step), False
     with _deferred_signals() as signals, _progress_bar(start.step, settings.steps) as bar:
         for done in range(start.step + 1, settings.steps + 1):
             batch = upcoming
@@ -46,8 +46,11 @@ def fit(trainer: Trainer, start: Checkpoint, dataset: Dataset, folder: RunFolder
             bar.update()
             _stop_if_stalled(trainer, state, batch, done)
             stopping = bool(signals)
-            if stopping or done % save_every == 0 or done == settings.steps:
+            save_is_due |= done % save_every == 0
+            # Weights that give NaN can be finite themselves. Saves of them would evict good ones.
+            if stopping or done == settings.steps or (save_is_due and not in_a_row):
                 folder.save(Checkpoint(state, np.array(losses, np.float32)))
+                save_is_due = False
             if stopping:
                 raise Interrupted(f"Saved step {done}. {folder.how_to_resume()}", signals[0])
     return Checkpoint(state, np.array(losses, np.float32))

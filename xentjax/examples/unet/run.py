@@ -37,8 +37,8 @@ def train(
     _check_folder(folder, resume=resume, overwrite=overwrite)
     earlier = folder.read_record() if resume and folder.record.exists() else None
     settings = _resumed_settings(given, earlier, out) if earlier else _new_settings(given)
-    if settings.masks and Path(settings.masks).resolve() == folder.predictions.resolve():
-        raise InputError(f"This run would replace {settings.masks}. Choose another --out.")
+    for inputs in filter(None, (settings.images, settings.masks)):
+        folder.check_apart_from(Path(inputs))
     dataset = data.load(settings)
     record = Record(settings, dataset.mask_values, dataset.digest)
     if earlier and earlier.data_digest != record.data_digest:
@@ -50,6 +50,8 @@ def train(
         if not earlier:
             _check_folder(folder, resume=False, overwrite=overwrite)  # loading took a while
             folder.start(record)
+        elif earlier.settings != settings:  # the data has moved
+            folder.write_record(record)
         trainer = Trainer(settings, len(dataset.mask_values))
         start = Checkpoint(trainer.init(), np.zeros(0, np.float32))
         if folder.saved():
@@ -90,8 +92,7 @@ def predict(images: Path, out: Path, *, overwrite: bool = False) -> None:
 
 
 def _check_folder(folder: RunFolder, *, resume: bool, overwrite: bool) -> None:
-    if folder.path.exists() and not folder.path.is_dir():
-        raise InputError(f"{folder.path} is a file. Give --out a folder.")
+    folder.check_path()
     if not (outputs := folder.outputs()):
         return
     if not folder.record.exists():

@@ -25,7 +25,11 @@ from xentjax.examples.unet.training import State
 
 FORMAT_VERSION = 1
 _KEPT_CHECKPOINTS = 2
-_FINISHED = re.compile(r"step-(\d+)")  # Orbax adds a suffix to the name while it writes
+_FINISHED = re.compile(r"step-(\d+)")
+_UNFINISHED = "step-*.orbax-checkpoint-tmp*"
+# Orbax takes a bracket for a pattern and a backslash for a slash, and silently saves a checkpoint
+# that it cannot open. It fails on bytes that are not UTF-8, which Python holds as surrogates.
+_UNSAFE_IN_PATH = re.compile(r"[\[\\\ud800-\udfff]")
 
 
 class Record(NamedTuple):
@@ -61,6 +65,26 @@ class RunFolder:
         paths = [self.record, self.checkpoints, self.metrics, self.report, self.predictions]
         return [path for path in paths if path.exists()]
 
+    def check_path(self) -> None:
+        """Refuses a place where no checkpoint could be saved."""
+        if self.path.exists() and not self.path.is_dir():
+            raise InputError(f"{self.path} is a file. Give --out a folder.")
+        path = self.checkpoints.resolve()
+        if unsafe := _UNSAFE_IN_PATH.search(path.as_posix()):
+            raise InputError(
+                f"Orbax cannot save in {path}, because of the '{unsafe[0]}'. Choose another --out."
+            )
+
+    def check_apart_from(self, inputs: Path) -> None:
+        """Refuses a folder of images or masks that the run would delete, or add a picture to."""
+        if inputs.resolve() == self.path.resolve():
+            raise InputError(
+                f"This run would write among the files in {inputs}. Choose another --out."
+            )
+        for output in (self.checkpoints, self.predictions):
+            if inputs.resolve().is_relative_to(output.resolve()):
+                raise InputError(f"This run would replace {inputs}. Choose another --out.")
+
     def how_to_resume(self) -> str:
         return f"Continue with: xentjax unet --resume --out {shlex.quote(str(self.path))}"
 
@@ -82,6 +106,9 @@ class RunFolder:
         for path in self.outputs():
             if path != self.record:
                 _discard(path)
+        self.write_record(record)
+
+    def write_record(self, record: Record) -> None:
         fields = record._asdict() | {"settings": dataclasses.asdict(record.settings)}
         write_json(self.record, {"format_version": FORMAT_VERSION, **fields})
 
@@ -109,7 +136,7 @@ class RunFolder:
         arrays |= {"losses": checkpoint.losses, "format_version": np.array(FORMAT_VERSION)}
         if bad := [name for name, array in arrays.items() if not np.isfinite(array).all()]:
             raise Diverged(f"Step {checkpoint.step} was not saved: {bad[0]} is not finite.")
-        for unfinished in set(self.checkpoints.glob("step-*")) - set(self.saved()):
+        for unfinished in list(self.checkpoints.glob(_UNFINISHED)):
             shutil.rmtree(unfinished)
         path = self.checkpoints / f"step-{checkpoint.step}"
         try:
