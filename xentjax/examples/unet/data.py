@@ -80,7 +80,7 @@ def _load_folders(pairs: list[tuple[Path, Path]], settings: Settings) -> Dataset
     digest = hashlib.sha256()
     images, masks = [], []
     for image_path, mask_path in pairs:
-        image, mask = files.read_picture(image_path).colours(), files.read_picture(mask_path)
+        image, mask = files.read_picture(image_path).colours(), files.read_mask(mask_path)
         if image.shape[:2] != mask.pixels.shape[:2]:
             raise InputError(
                 f"{mask_path} is {_size(mask.pixels)} but {image_path} is {_size(image)}. "

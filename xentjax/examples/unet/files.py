@@ -19,6 +19,7 @@ MAX_PIXELS = 50_000_000
 _FORMATS = ("PNG", "JPEG", "TIFF", "BMP", "GIF")
 _EXTENSIONS = {".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp", ".gif"}
 _MASK_SUFFIX = re.compile(r"[_-]mask$")
+_FAX_COMPRESSIONS = (2, 3, 4)  # TIFF's codes for CCITT
 _TIFF_SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 
 
@@ -118,6 +119,25 @@ def read_picture(path: Path) -> Picture:
             return _from_pillow(path, image)
 
 
+def read_mask(path: Path) -> Picture:
+    """As `read_picture`, but a TIFF that displays 0 as white gives the values it stores.
+
+    That is how tifffile saves a boolean array. Fax compression marks every file so, and its
+    writers invert the values to keep the look, so there the look counts.
+    """
+    with _decoding(path):
+        if _is_tiff(path):
+            with tifffile.TiffFile(path) as tiff:
+                page = tiff.pages.first
+                is_fax = page.compression in _FAX_COMPRESSIONS
+                if page.photometric == tifffile.PHOTOMETRIC.MINISWHITE and not is_fax:
+                    array = page.asarray()
+                    return _from_channels(
+                        path, array * np.uint8(255) if array.dtype == bool else array
+                    )
+    return read_picture(path)
+
+
 def _from_pillow(path: Path, image: Image.Image) -> Picture:
     lossy = image.format in ("JPEG", "MPO") or image.info.get("compression") == "jpeg"
     image = ImageOps.exif_transpose(image)  # masks are drawn on the image as it is displayed
@@ -125,7 +145,8 @@ def _from_pillow(path: Path, image: Image.Image) -> Picture:
         palette = np.zeros((256, 3), np.uint8)
         colours = np.reshape(image.getpalette() or [], (-1, 3))
         palette[: len(colours)] = colours
-        return Picture(path, np.asarray(image)[..., None], palette=palette)
+        alpha = np.asarray(image.convert("RGBA"))[..., 3] if "transparency" in image.info else None
+        return Picture(path, np.asarray(image)[..., None], alpha, palette)
     if image.mode not in ("L", "LA", "RGB", "RGBA"):
         image = image.convert("L" if image.mode == "1" else "RGB")
     return dataclasses.replace(_from_channels(path, np.asarray(image)), lossy=lossy)

@@ -68,7 +68,17 @@ def _palettes_hold_ids(pictures: Sequence[Picture], settings: Settings) -> bool:
                     f"{path} and {other.name} give palette index {index} different colours. "
                     "Save all masks with one palette, or as grey class ids."
                 )
+        if not settings.classes and _black_is_not_first(table, settings):
+            raise InputError(
+                f"{path} has black in its palette, but not at index 0, so its background is "
+                "unclear. Pass --classes N if the indices are class ids, or save the masks in grey."
+            )
     return True
+
+
+def _black_is_not_first(table: dict[int, tuple[int, ...]], settings: Settings) -> bool:
+    black = [index for index, colour in table.items() if not any(colour) and index != settings.void]
+    return bool(black) and 0 in table and 0 not in black
 
 
 def _shows_greys(table: dict[int, tuple[int, ...]]) -> bool:
@@ -78,8 +88,9 @@ def _shows_greys(table: dict[int, tuple[int, ...]]) -> bool:
 
 def _read_values(picture: Picture, indexed: bool, settings: Settings) -> _Mask:
     path = picture.path
-    pixels = picture.pixels if indexed and picture.palette is not None else picture.colours()
-    if picture.alpha is not None and not picture.alpha.all():
+    indexed = indexed and picture.palette is not None
+    pixels = picture.pixels if indexed else picture.colours()
+    if not indexed and picture.alpha is not None and not picture.alpha.all():
         pixels = _flatten(pixels, picture.alpha)
     if picture.lossy and not np.isin(pixels, (0, 255)).all():
         raise InputError(
