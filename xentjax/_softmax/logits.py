@@ -11,6 +11,7 @@ import numpy as np
 from xentjax._core.arithmetic import keep
 from xentjax._core.dtypes import accumulation_dtype
 
+UNIFORM_WEIGHT = 2.0**-24  # tiny, so that sums over logits masked with `finfo.min` stay finite
 _STATIC = {"static": True}
 
 
@@ -75,8 +76,7 @@ class Logits:
             misplaced = jax.lax.stop_gradient(jnp.where(targets > 0, targets, 0))
             weightings["target"] = self._class_weighted(jnp.where(present, targets, misplaced))
         if self.smoothed:
-            # Tiny weights keep the sums finite when logits are masked with `finfo.min`.
-            uniform = jnp.where(present, self.dtype.type(2.0**-24), 0)
+            uniform = jnp.where(present, self.dtype.type(UNIFORM_WEIGHT), 0)
             weightings["prior"] = self._class_weighted(uniform)
             if self.class_weights is not None:
                 weightings["uniform"] = uniform

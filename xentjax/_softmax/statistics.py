@@ -122,7 +122,7 @@ def statistics_tangent(primals: tuple[Logits], tangents: Any, known: Statistics)
 
     (z, weights), (dz, d_weights) = linearized(read, primals, tangents)
     present, leads, rest = z != -jnp.inf, known.leads(z), known.rest
-    e = jnp.where(leads, 1, jnp.exp(z - known.top))
+    e = _exp(z - known.top, leads)
     d_label_loss = None
     if logits.labels is not None:
         slope = jnp.where(logits.is_label() & present, (e - 1) - rest, e)
@@ -137,6 +137,15 @@ def statistics_tangent(primals: tuple[Logits], tangents: Any, known: Statistics)
     }
     d_top, d_rest = total(keep(leads, dz)), total(jnp.where(leads, -rest, e) * dz)
     return Statistics(d_top, d_rest, d_label_loss, jax.tree.map(total, d_weights), d_spreads)
+
+
+@jax.custom_jvp
+def _exp(x: jax.Array, is_fixed: jax.Array) -> jax.Array:
+    """`exp(x)`. Where `x` is a difference that cannot move, its derivative is exactly zero."""
+    return jnp.exp(x)
+
+
+_exp.defjvps(lambda dx, e, x, is_fixed: e * keep(~is_fixed, dx), None)
 
 
 def _schedule(run: Callable[[ModuleType, Any], Any], operands: Any) -> Any:

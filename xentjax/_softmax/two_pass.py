@@ -19,7 +19,7 @@ import numpy as np
 from jax import lax
 
 from xentjax._core.sums import streamed_sum, sum_and_count
-from xentjax._softmax.logits import Logits, full_shape, view
+from xentjax._softmax.logits import UNIFORM_WEIGHT, Logits, full_shape, view
 from xentjax._softmax.summary import (
     FEW,
     Summary,
@@ -46,12 +46,26 @@ def summarize(logits: Logits, axis: int) -> Summary:
         return sum_and_count(*rest_terms(of_each_class(part), top), axis)
 
     rest, ties = _fold(of_blocks, _add, (logits, top), axis)
-    return Summary(
-        top,
-        rest + (ties - 1).astype(rest.dtype),
-        label,
-        *total(weighted_terms, (logits, top), axis),
-    )
+    weighted = _uniform if _is_uniform(logits) else functools.partial(total, weighted_terms)
+    return Summary(top, rest + (ties - 1).astype(rest.dtype), label, *weighted((logits, top), axis))
+
+
+def _is_uniform(logits: Logits) -> bool:
+    return logits.smoothed and logits.targets is None and logits.class_weights is None
+
+
+def _uniform(operands: tuple[Logits, jax.Array], axis: int) -> Any:
+    """Plain label smoothing takes one pass for both sums, since its mass is a count."""
+
+    def of_blocks(blocks: tuple[Logits, jax.Array], axis: int) -> Any:
+        # Twice, or XLA would take this barrier for that of the pass before.
+        masses, spreads = weighted_terms(
+            *lax.optimization_barrier(lax.optimization_barrier(blocks))
+        )
+        return sum_and_count(spreads["prior"], masses["prior"] != 0, axis)
+
+    spread, count = _fold(of_blocks, _add, operands, axis)
+    return {"prior": count.astype(spread.dtype) * UNIFORM_WEIGHT}, {"prior": spread}
 
 
 def total(terms: Callable[..., Any], operands: tuple[Any, ...], axis: int) -> Any:
@@ -68,7 +82,7 @@ def total(terms: Callable[..., Any], operands: tuple[Any, ...], axis: int) -> An
         if len(leaves) > 1 and is_unrolled:  # then any number of floats is vectorised
             zeros = jax.tree.map(lambda v: v.dtype.type(0), like)
             return lax.reduce(terms(*lax.optimization_barrier(blocks)), zeros, _add, [axis])
-        sums = []
+        sums, blocks = [], lax.optimization_barrier(blocks)
         for index in range(len(leaves)):
             # A barrier of its own stops XLA from sharing this pass's work, by storing it.
             blocks = lax.optimization_barrier(blocks)
