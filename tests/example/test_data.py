@@ -50,11 +50,11 @@ def deep_png(change):
     return save
 
 
-def palette(colours, change=lambda ids: ids):
+def palette(colours, change=lambda ids: ids, **options):
     def save(path, array):
         image = Image.fromarray(change(array).astype(np.uint8))
         image.putpalette(colours)
-        image.save(f"{path}.png")
+        image.save(f"{path}.png", **options)
 
     return save
 
@@ -265,37 +265,27 @@ def test_a_bad_file_is_named_before_anything_is_written(command, tmp_path, fault
     assert not (tmp_path / "run").exists()
 
 
-def save_palette_png(path, ids, palette, **options):
-    image = Image.fromarray(ids)
-    image.putpalette(palette)
-    image.save(f"{path}.png", **options)
-
-
 @pytest.mark.parametrize(
     "save",
     [
-        lambda path, ids: tifffile.imwrite(f"{path}.tif", ids > 0),
-        lambda path, ids: tifffile.imwrite(f"{path}.tif", ids * 255, photometric="miniswhite"),
+        tiff(lambda ids: ids > 0),
+        tiff(lambda ids: ids * 255, photometric="miniswhite"),
         lambda path, ids: Image.fromarray(ids > 0).save(
             f"{path}.tif", compression="group4", tiffinfo={262: 0}
         ),
-        lambda path, ids: save_palette_png(path, ids, [255, 255, 255, 0, 0, 0], transparency=0),
+        palette([255, 255, 255, 0, 0, 0], transparency=0),
     ],
     ids=["boolean TIFF", "inverted display", "fax", "black on a clear palette"],
 )
 def test_foreground_and_background_are_not_swapped(tmp_path, save):
-    _, images, _, masks = folders.make(tmp_path, mask=save)
-    dataset = data.load(Settings(images=str(images), masks=str(masks)))
-    np.testing.assert_array_equal(dataset.train[0].labels, folders.scene(0)[1])
+    folders.make(tmp_path, mask=save)
+    np.testing.assert_array_equal(load(tmp_path).train[0].labels, scene(0)[1])
 
 
 def test_a_palette_whose_black_is_not_first_is_refused(command, tmp_path):
-    flags = folders.make(
-        tmp_path, mask=lambda p, ids: save_palette_png(p, ids, [255, 0, 0, 0, 0, 0])
-    )
+    flags = folders.make(tmp_path, mask=palette([255, 0, 0, 0, 0, 0]))
     assert command("unet", *flags, "--out", tmp_path / "run").refused("00.png", "--classes")
-    settings = Settings(images=str(flags[1]), masks=str(flags[3]), classes=2)
-    assert data.load(settings).mask_values == [0, 1]
+    assert load(tmp_path, classes=2).mask_values == [0, 1]
 
 
 def test_palettes_that_disagree_are_refused(command, tmp_path):
