@@ -97,28 +97,26 @@ def _add(a: Any, b: Any) -> Any:
 
 
 def _top_and_label(logits: Logits, axis: int) -> tuple[jax.Array, jax.Array | None]:
+    integer = np.dtype(f"int{8 * logits.dtype.itemsize}").type
+    nothing = integer(np.iinfo(integer).min), integer(0)
+
     def combine(a: Any, b: Any) -> Any:
         return lax.max(a[0], b[0]), a[1] | b[1]
 
     def of_blocks(blocks: Logits, axis: int) -> Any:
         blocks = lax.optimization_barrier(blocks)
-        bits = _bits(blocks.scores())
+        bits = lax.bitcast_convert_type(blocks.scores(), integer)
         chosen = bits if blocks.labels is None else jnp.where(blocks.is_label(), bits, 0)
-        nothing = bits.dtype.type(np.iinfo(bits.dtype).min), bits.dtype.type(0)
         return lax.reduce((_ordered(bits), chosen), nothing, combine, [axis])
 
     if axis == logits.values.ndim - 1:  # exact, so it needs no blocks
         best, chosen = (jnp.expand_dims(v, axis) for v in of_blocks(logits, axis))
     else:
-        best, chosen = _fold(of_blocks, combine, logits, axis)
+        best, chosen = _fold(of_blocks, combine, logits, axis, nothing)
     top, label = (lax.bitcast_convert_type(v, logits.dtype) for v in (_ordered(best), chosen))
     if logits.labels is None:
         return jnp.where(chosen == 0, 0, top), None  # an unused result would be dropped
     return top, label
-
-
-def _bits(values: jax.Array) -> jax.Array:
-    return lax.bitcast_convert_type(values, np.dtype(f"int{8 * values.dtype.itemsize}"))
 
 
 def _ordered(bits: jax.Array) -> jax.Array:
@@ -131,8 +129,12 @@ def _fold(
     combine: Callable[[Any, Any], Any],
     operands: Any,
     axis: int,
+    identity: Any = None,
 ) -> Any:
-    """Reduces blocks of classes with `of_blocks`, and their results with `combine`."""
+    """Reduces blocks of classes with `of_blocks`, and their results with `combine`.
+
+    `identity` is that of `combine`, if it is not zeros.
+    """
     shape = full_shape(operands)
     classes, is_last = shape[axis], axis == len(shape) - 1
     size = _BLOCK if is_last else _RUN
@@ -148,7 +150,10 @@ def _fold(
         arrays = (
             operands if isinstance(start, int) else lax.optimization_barrier((operands, start))[0]
         )
-        return _pairwise(combine, of_blocks(view(arrays, axis, cut, (count, size)), axis + 1), axis)
+        partial = of_blocks(view(arrays, axis, cut, (count, size)), axis + 1)
+        return _in_runs(
+            combine, identity or jax.tree.map(lambda v: v.dtype.type(0), partial), partial, axis
+        )
 
     spans = [of_span(blocks * size, 1, left_over)] if left_over else []
     if is_last or blocks == 1:
@@ -165,16 +170,16 @@ def _fold(
     return functools.reduce(combine, spans)
 
 
-def _pairwise(combine: Callable[[Any, Any], Any], tree: Any, axis: int) -> Any:
-    """Reduces `axis` to size 1 by halving it, which fixes the order and keeps the error small."""
+def _in_runs(combine: Callable[[Any, Any], Any], identity: Any, tree: Any, axis: int) -> Any:
+    """Reduces `axis` to size 1, a short run at a time, which keeps the error small."""
 
-    def part(start: int, stop: int) -> Any:
-        return jax.tree.map(lambda v: lax.slice_in_dim(v, start, stop, axis=axis), tree)
+    def runs(array: jax.Array, fill: Any) -> jax.Array:
+        size = min(_RUN, array.shape[axis])
+        count = -(-array.shape[axis] // size)
+        widths = [(0, (count * size - n) * (i == axis), 0) for i, n in enumerate(array.shape)]
+        return view(lax.pad(array, fill, widths), axis, jnp.asarray, (count, size))
 
-    odd_ones = []
-    while (size := jax.tree.leaves(tree)[0].shape[axis]) > 1:
-        half = size // 2
-        if size % 2:
-            odd_ones.append(part(size - 1, size))
-        tree = combine(part(0, half), part(half, 2 * half))
-    return functools.reduce(combine, [*odd_ones, tree])
+    while jax.tree.leaves(tree)[0].shape[axis] > 1:
+        tree = lax.reduce(jax.tree.map(runs, tree, identity), identity, combine, [axis + 1])
+        tree = lax.optimization_barrier(tree)  # or XLA joins the reductions again
+    return tree
