@@ -112,6 +112,12 @@ def test_leaves_that_are_not_arrays_stay_as_they_are():
     assert xentjax.diagnose(fun, 0.0, "log", 3, None).faults[0].count == 3
 
 
+def test_a_batch_may_hold_file_names_and_dates():
+    batch = {"x": 0.0, "files": np.array(["a.png"]), "day": np.datetime64("2020-01-01")}
+    report = xentjax.diagnose(lambda batch: (jnp.log(batch["x"]), batch["files"]), batch)
+    assert report.faults[0].cause == "log"
+
+
 def excess(x):
     """At 1 + 2**-7 this is 0, unless the compiler skips the rounding of the square."""
     return (x * x).astype(jnp.float32) - (1 + 2**-6)

@@ -259,6 +259,26 @@ def test_outside_the_domain():
     culprit(fun, f32(1.0000001), cause="domain", operation="acos")
 
 
+@pytest.mark.parametrize("arc", [jnp.arccos, jnp.arcsin, jnp.arccosh])
+def test_slope_at_the_edge_of_the_domain(arc):
+    def fun(x):
+        return arc(x)  # here
+
+    _, text = culprit(jax.grad(fun), 1.0, cause="domain", operation="rsqrt", phase="backward")
+    assert "Clip" in text
+
+
+@pytest.mark.parametrize(
+    ("power", "cause", "operation"),
+    [(-1, "division", "integer_pow"), (-2.0, "division", "pow"), (-0.5, "root", "pow")],
+)
+def test_negative_power_of_zero(power, cause, operation):
+    def fun(x):
+        return x**power  # here
+
+    culprit(fun, f32(0), cause=cause, operation=operation)
+
+
 def test_cholesky_of_an_indefinite_matrix():
     def fun(x):
         return jnp.linalg.cholesky(x)  # here

@@ -14,7 +14,8 @@ from xentjax._programs.sites import Site, is_reduction_cast
 from xentjax._programs.values import Hint
 
 _LOGS = {"log": 0, "log2": 0, "log1p": -1}  # and where each one's domain ends
-_ROOTS = {"sqrt", "rsqrt", "pow", "integer_pow"}
+_POWERS = {"sqrt", "rsqrt", "pow", "integer_pow"}
+_ARCS = {"asin", "acos", "acosh"}  # their slopes are inverse roots
 _BOUNDED = {"asin", "acos", "acosh", "atanh", "erf_inv", "lgamma", "digamma", "polygamma", "zeta"}
 _GROWS = primitives.ELEMENTWISE | primitives.ACCUMULATIONS | primitives.MATMULS | {"scatter-add"}
 _SMALL_NUMBER = re.compile(r"eps|\de-\d", re.IGNORECASE)
@@ -145,9 +146,9 @@ def _outside_domain(origin: Origin, site: Site) -> Cause | None:
         )
     if name in ("div", "rem") and samples[1] == 0:
         return _division_by_zero(origin, site, samples[0])
-    if name in _ROOTS and samples[0] == 0:
-        return _root_at_zero(f"{name} at 0 is {origin.value}.")
-    if name in _ROOTS and samples[0] < 0 and np.isnan(origin.value):
+    if name in _POWERS and samples[0] == 0:
+        return _power_of_zero(origin, site)
+    if name in _POWERS and samples[0] < 0 and np.isnan(origin.value):
         return Cause(
             "root",
             "Root of a negative number",
@@ -168,6 +169,21 @@ def _outside_domain(origin: Origin, site: Site) -> Cause | None:
             else "Clip the operand to just inside the function's domain.",
         )
     return None
+
+
+def _power_of_zero(origin: Origin, site: Site) -> Cause:
+    name = site.operation
+    if name == "integer_pow" or (name == "pow" and np.real(origin.samples[1]) % 1 == 0):
+        return _division_by_zero(origin, site, 1)
+    if name == "rsqrt" and (arc := _ARCS.intersection(site.operations_of_call)):
+        return Cause(
+            "domain",
+            f"{min(arc)} at the edge of its domain",
+            "Its value there is fine, but its slope is infinite.",
+            "Clip the operand to just inside the domain, in float32. For a cosine, which is 1 for "
+            "two equal vectors, use clip(x, -1 + 1e-6, 1 - 1e-6).",
+        )
+    return _root_at_zero(f"{name} at 0 is {origin.value}.")
 
 
 def _root_at_zero(why: str) -> Cause:

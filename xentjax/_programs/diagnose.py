@@ -36,9 +36,9 @@ def diagnose(fun: Callable[..., Any], /, *args: Any) -> Report:
 
     Args:
         fun: Anything that `jax.jit` could trace: a loss, its gradient or a whole training step.
-        *args: Its arguments, as concrete pytrees or Flax NNX objects. Arrays and Python floats are
-            traced, and other leaves are passed as they are. Bind keyword arguments with
-            `functools.partial`.
+        *args: Its arguments, as concrete pytrees or Flax NNX objects. Arrays of numbers and
+            Python floats are traced, and other leaves are passed as they are. Bind keyword
+            arguments with `functools.partial`.
 
     Returns:
         A `Report`. Print it, or test `report.ok`.
@@ -123,9 +123,14 @@ def _named_leaves(trees: Sequence[Any], names: list[str]) -> list[tuple[str, Any
         (path_name((jax.tree_util.GetAttrKey(name), *path)), leaf)
         for name, tree in zip(names, trees, strict=True)
         for path, leaf in jax.tree.leaves_with_path(tree)
-        if isinstance(leaf, jax.Array | np.ndarray | np.generic | float | complex)
-        and not isinstance(leaf, jax.Ref)
+        if _is_numeric(leaf)
     ]
+
+
+def _is_numeric(leaf: Any) -> bool:
+    if isinstance(leaf, np.ndarray | np.generic):  # a batch may hold file names or dates too
+        return leaf.dtype.kind not in "OSUTMm"
+    return isinstance(leaf, jax.Array | float | complex) and not isinstance(leaf, jax.Ref)
 
 
 def _only_announces(eqn: JaxprEqn) -> bool:
