@@ -48,6 +48,15 @@ def test_a_matmul_rounds_its_operands_and_its_result(policy):
     np.testing.assert_array_equal(result, rounded(rounded(X, half) @ rounded(W, half), half))
 
 
+@pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16])
+def test_a_matmul_with_one_operand_already_narrow(dtype):
+    step = jax.value_and_grad(lambda w, x: (x @ w).sum() + (w @ x).sum(), (0, 1))
+    assert dtypes_of(MATMULS, mixed(step), W, X.astype(dtype)) == {"f16"}
+    result = mixed(jnp.matmul)(X.astype(dtype), W)
+    assert result.dtype == np.float32
+    np.testing.assert_array_equal(result, rounded(rounded(X.astype(dtype)) @ rounded(W)))
+
+
 @both
 @pytest.mark.parametrize("fun", [lambda x, w: jnp.matmul(x[..., 0], w[..., 0].T), convolve])
 def test_both_passes_accumulate_in_float32(policy, fun):

@@ -1,11 +1,13 @@
 """xentjax's own losses, under `diagnose` and under `autocast`."""
 
+import re
 from functools import partial
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental import checkify
 
 import xentjax
 from benchmarks.diagnose import overflowing_step
@@ -84,17 +86,81 @@ def test_the_examples_step_overflows_in_its_model():
     assert fault.file == model.__file__
 
 
-def fused_loss(hidden, kernel, labels):
-    return xentjax.linear_cross_entropy(hidden, kernel, labels, chunk_size=2, reduction="mean")
+def fused_loss(hidden, kernel, labels, **options):
+    return xentjax.linear_cross_entropy(
+        hidden, kernel, labels, chunk_size=2, reduction="mean", **options
+    )
 
 
-def test_autocast_leaves_the_fused_loss_its_float32_logits():
-    hidden, kernel = np.array([[12, 7.001, 6]], np.float32), np.eye(3, dtype=np.float32)
-    step = jax.value_and_grad(xentjax.autocast(fused_loss, BFLOAT16))
-    value, grad = jax.jit(step)(hidden, kernel, LABELS[:1])
-    odds = np.exp(hidden.astype(np.float64) - 12)
-    np.testing.assert_allclose(value, np.log(odds.sum()), rtol=1e-6)
-    np.testing.assert_allclose(grad, odds / odds.sum() - [1, 0, 0], rtol=1e-6)
+def matmuls_of(fun, *args):
+    """The dtypes of the operands and the result of each matmul."""
+    lines = re.findall(r"stablehlo.dot_general.*", jax.jit(fun).lower(*args).as_text())
+    return {tuple(re.findall(r"[<x](b?f\d+)>", line)) for line in lines}
+
+
+def per_example(hidden, kernel, labels):
+    return jax.vmap(fused_loss, (0, None, 0))(hidden[:, None], kernel, labels[:, None]).mean()
+
+
+gradients = partial(jax.value_and_grad, argnums=(0, 1))
+FUSED_STEPS = {
+    "inside": lambda mixed: gradients(mixed(fused_loss)),
+    "outside": lambda mixed: mixed(gradients(fused_loss)),
+    "vmap": lambda mixed: mixed(gradients(per_example)),
+}
+
+
+@pytest.mark.parametrize(
+    ("order", "half"), [("inside", "bf16"), ("outside", "f16"), ("vmap", "bf16")]
+)
+def test_autocast_gives_the_fused_loss_half_operands_and_float32_logits(order, half):
+    policy = BFLOAT16 if half == "bf16" else xentjax.Policy.from_name("mixed_float16")
+    step = FUSED_STEPS[order](partial(xentjax.autocast, policy=policy))
+    # Logits near 1000, which rounding would move by far more than the tolerances.
+    hidden = np.array([[1000.2, 0.3, 0.7], [1000.2, -1.1, 0.2]], np.float32)
+    kernel = np.array([[1.0001, 1, 1, 1], [0.1, 0.9, -0.4, 0], [0.6, 0.2, 1.3, 0]], np.float32)
+    assert matmuls_of(step, hidden, kernel, LABELS) == {(half, half, "f32")}
+
+    value, grads = jax.jit(step)(hidden, kernel, LABELS)
+    hidden, kernel = (x.astype(policy.compute_dtype).astype(np.float64) for x in (hidden, kernel))
+    odds = np.exp(hidden @ kernel - 1000)
+    p = odds / odds.sum(axis=1, keepdims=True)
+    np.testing.assert_allclose(value, -np.log(p[[0, 1], LABELS]).mean(), atol=2e-4)
+    slope = (p - np.eye(4)[LABELS]) / 2
+    for grad, (a, b) in zip(grads, [(slope, kernel.T), (hidden.T, slope)], strict=True):
+        assert grad.dtype == np.float32
+        assert (abs(grad - a @ b) <= jnp.finfo(policy.compute_dtype).eps * (abs(a) @ abs(b))).all()
+
+
+@pytest.mark.parametrize(
+    "fun", [xentjax.full_precision(fused_loss), partial(fused_loss, precision="highest")]
+)
+def test_the_fused_loss_can_be_kept_in_float32(fun):
+    step = gradients(xentjax.autocast(fun, BFLOAT16))
+    assert matmuls_of(step, LOGITS, np.eye(3, dtype=np.float32), LABELS) == {("f32",) * 3}
+
+
+def test_autocast_keeps_the_gradient_of_dice():
+    def fun(x):
+        logits = x @ np.eye(3, dtype=np.float32)
+        return xentjax.dice_loss(logits[None], LABELS[None], smooth=1.0, reduction="mean")
+
+    def exact(x):
+        p, truth = np.exp(x) / np.exp(x).sum(axis=1, keepdims=True), np.eye(3)[LABELS]
+        return (1 - (2 * (p * truth).sum(axis=0) + 1) / ((p + truth).sum(axis=0) + 1)).mean()
+
+    nudges = 1e-5 * np.eye(6).reshape(6, 2, 3)
+    expected = [(exact(LOGITS + nudge) - exact(LOGITS - nudge)) / 2e-5 for nudge in nudges]
+    grad = jax.jit(jax.grad(xentjax.autocast(fun, BFLOAT16)))(LOGITS)
+    np.testing.assert_allclose(grad.ravel(), expected, rtol=2**-8)
+
+
+def test_the_label_check_stays_dormant_under_autocast():
+    """An effect would send each call of a jitted step through Python."""
+    fun = xentjax.autocast(mean_loss, BFLOAT16)
+    assert not jax.make_jaxpr(jax.grad(fun))(LOGITS, LABELS).effects
+    error, _ = jax.jit(checkify.checkify(fun))(LOGITS, LABELS + 5)
+    assert "holds 5" in error.get()
 
 
 @pytest.mark.slow

@@ -92,6 +92,30 @@ def with_vjp_rule(
     return function
 
 
+def linear_map(eqn: JaxprEqn, operands: Sequence[Any], replay: Replay) -> list[Any]:
+    """The hand-written derivative `eqn` of a loss, with both its directions rewritten.
+
+    They compute the logits again, and must get those that the rewritten loss saw.
+    """
+    avals = [atom.aval for atom in eqn.invars]
+    held = [jax.typeof(operand).dtype for operand in operands]
+
+    def forward(*leaves: Any) -> list[Any]:
+        program = jax.make_jaxpr(eqn.params["forward"])(*avals)
+        return replay(program, leaves, _result_dtypes(program))
+
+    def transposed(cotangents: list[Any], *leaves: Any) -> list[Any]:
+        known = [None if ad.is_undefined_primal(leaf) else leaf for leaf in leaves]
+        types = [None if leaf is None else aval for leaf, aval in zip(known, avals, strict=True)]
+        trace = jax.make_jaxpr(eqn.params["transposed"], return_shape=True)
+        program, grads = trace(cotangents, *types)
+        dtypes = [dtype for dtype, grad in zip(held, grads, strict=True) if grad is not None]
+        flat = replay(program, jax.tree.leaves((cotangents, known)), dtypes)
+        return jax.tree.unflatten(jax.tree.structure(grads), flat)
+
+    return walker.bind(eqn, operands, forward=forward, transposed=transposed)
+
+
 def _varying(eqn: JaxprEqn, args: Sequence[Any], moving: Sequence[int]) -> Callable[..., Any]:
     """The call `eqn`, as a function of only those arguments that are differentiated."""
 

@@ -24,6 +24,7 @@ _FLOAT32 = np.dtype(np.float32)
 class Rewriter:
     half: np.dtype
     keep_matmuls: bool = False
+    in_fused_loss: bool = False
     differentiated: bool = True  # false where a custom rule supplies the derivative
     # Handing JAX the same jaxpr again lets it reuse a compilation.
     cache: weakref.WeakKeyDictionary[Any, Any] = field(default_factory=weakref.WeakKeyDictionary)
@@ -51,6 +52,8 @@ class Rewriter:
         return _cast(results, dtypes)
 
     def _apply(self, eqn: JaxprEqn, operands: list[Any], narrow: list[bool]) -> list[Any]:
+        if self.in_fused_loss and rules.is_plain_matmul(eqn):
+            return _unrounded_product(eqn, *_cast(operands, [self.half] * 2))
         match rules.rule_for(eqn, self.keep_matmuls):
             case Rule.MATMUL:
                 # XLA accumulates in float32 regardless. Asking for a float32 result would make
@@ -86,13 +89,16 @@ class Rewriter:
         return _FLOAT32
 
     def _inside(self, eqn: JaxprEqn) -> "Rewriter":
+        if rules.is_fused_loss(eqn):
+            return replace(self, keep_matmuls=True, in_fused_loss=True)
         return replace(self, keep_matmuls=True) if rules.keeps_matmuls(eqn) else self
 
     def _rewritten(
         self, program: Program, inputs: Sequence[Any], outputs: Sequence[Any] | None = None
     ) -> Program:
         """`program`, taking the dtypes `inputs` and giving `outputs`."""
-        key = (self.keep_matmuls, self.differentiated, *map(str, [*inputs, outputs]))
+        mode = self.keep_matmuls, self.in_fused_loss, self.differentiated
+        key = (*mode, *map(str, [*inputs, outputs]))
         known = self.cache.setdefault(program, {})
         if key not in known:
             avals = [
@@ -161,6 +167,9 @@ class Rewriter:
         )
         return list(mapped(*operands))
 
+    def _xentjax_linear_map(self, eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
+        return derivatives.linear_map(eqn, operands, self.run)
+
 
 def _bind_in(dtype: np.dtype, eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
     changes: dict[str, Any] = {}
@@ -171,6 +180,17 @@ def _bind_in(dtype: np.dtype, eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
     if eqn.params.get("out_dtype") is not None:
         changes["out_dtype"] = dtype
     return walker.bind(eqn, _cast(operands, [dtype] * len(operands)), **changes)
+
+
+def _unrounded_product(eqn: JaxprEqn, left: Any, right: Any) -> list[Any]:
+    """The `dot_general` of half-precision operands, with the float32 result it was traced with."""
+    (summed, right_summed), (batch, right_batch) = eqn.params["dimension_numbers"]
+    free = [axis for axis in range(left.ndim) if axis not in (*batch, *summed)]
+    # jax 0.10's CPU backend fails if it folds a transposition of `left` into a bfloat16 matmul.
+    left = jax.lax.optimization_barrier(jax.lax.transpose(left, (*batch, *free, *summed)))
+    axes = tuple(range(left.ndim))
+    numbers = (axes[len(batch) + len(free) :], right_summed), (axes[: len(batch)], right_batch)
+    return walker.bind(eqn, [left, right], dimension_numbers=numbers, precision=None)
 
 
 def _cast(values: Sequence[Any], dtypes: Sequence[Any]) -> list[Any]:

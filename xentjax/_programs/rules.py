@@ -20,7 +20,8 @@ FULL_PRECISION = "xentjax.full_precision"
 _CHEAP = primitives.MOVES | primitives.PICKS | primitives.EXTREMES
 _WIDE = primitives.ARITHMETIC | primitives.ACCUMULATIONS | primitives.LINEAR_ALGEBRA
 _CALLS = {"jit", "remat2", "custom_jvp_call", "custom_vjp_call"}
-_CONTROL = {"scan", "while", "cond", "shard_map"}
+_CONTROL = {"scan", "while", "cond", "shard_map", "xentjax_linear_map"}
+_FLOAT32 = np.dtype(np.float32)
 _EXACT_COUNT = 256  # bfloat16 counts no further
 
 
@@ -46,11 +47,11 @@ def rule_for(eqn: JaxprEqn, keep_matmuls: bool) -> Rule:
         return Rule.CONTROL
     if name == "optimization_barrier":
         return Rule.AS_HELD
+    if name in primitives.MATMULS:
+        return _matmul_rule(eqn, keep_matmuls)
     dtypes = {dtype_of(atom) for atom in eqn.invars if is_float(atom)}
     if len(dtypes) != 1 or not all(map(is_adjustable, dtypes)):
         return Rule.AS_TRACED
-    if name in primitives.MATMULS:
-        return _matmul_rule(eqn, keep_matmuls)
     if name == "convert_element_type":
         return _cast_rule(eqn)
     if name in primitives.REPEATS or (name in _CHEAP and _has_summed_gradient(eqn)):
@@ -69,6 +70,20 @@ def keeps_matmuls(eqn: JaxprEqn) -> bool:
     if any(os.path.basename(frame.file) == "linalg.py" for frame in inside_jax):
         return True
     return caller is not None and caller.in_loss
+
+
+def is_fused_loss(eqn: JaxprEqn) -> bool:
+    """Whether `eqn` is `linear_cross_entropy`, or a part that differentiation split from it."""
+    return eqn.primitive.name == "jit" and eqn.params["name"] == "_linear_cross_entropy"
+
+
+def is_plain_matmul(eqn: JaxprEqn) -> bool:
+    """Whether `eqn` is a matmul that would run in float32, and asks for no precision."""
+    if eqn.primitive.name not in primitives.MATMULS or _has_own_precision(eqn):
+        return False
+    # `jax.numpy` passes on operands of two dtypes as they are, and the narrower is then widened.
+    dtypes = {dtype_of(atom) for atom in eqn.invars[:2]}
+    return all(map(is_adjustable, dtypes)) and (len(dtypes) > 1 or _FLOAT32 in dtypes)
 
 
 def narrow_variables(jaxpr: Jaxpr, narrow_results: Sequence[bool], keep_matmuls: bool) -> set[Any]:
@@ -137,8 +152,8 @@ def _matmul_rule(eqn: JaxprEqn, keep_matmuls: bool) -> Rule:
         return Rule.AS_TRACED
     if _is_inner_product(eqn):
         return Rule.WIDE
-    kept = keep_matmuls or keeps_matmuls(eqn) or _has_own_precision(eqn)
-    return Rule.AS_TRACED if kept or dtype_of(eqn.invars[0]) != np.float32 else Rule.MATMUL
+    kept = keep_matmuls or keeps_matmuls(eqn) or not is_plain_matmul(eqn)
+    return Rule.AS_TRACED if kept else Rule.MATMUL
 
 
 def _is_inner_product(eqn: JaxprEqn) -> bool:
