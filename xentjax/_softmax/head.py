@@ -95,9 +95,10 @@ class Head:
         def visit(carry: Any, start: Any, size: int) -> Any:
             return step(carry, self.chunk(start, size), start, size)
 
+        if left_over:  # first, so that the loop writes straight into the result's buffer
+            carry = visit(carry, count * size, left_over)
         starts = jnp.arange(count, dtype=jnp.int32) * size
-        carry, _ = lax.scan(lambda carry, start: (visit(carry, start, size), None), carry, starts)
-        return visit(carry, count * size, left_over) if left_over else carry
+        return lax.scan(lambda carry, start: (visit(carry, start, size), None), carry, starts)[0]
 
 
 @jax.custom_jvp
