@@ -12,7 +12,7 @@ from xentjax._core.dtypes import is_half
 from xentjax._programs.arguments import parts, rebuilt, variables_in, with_visible_variables
 from xentjax._programs.rewriter import Rewriter
 from xentjax._programs.rules import FULL_PRECISION
-from xentjax._training import Policy
+from xentjax._training.policy import Policy
 
 Params = ParamSpec("Params")
 Result = TypeVar("Result")
