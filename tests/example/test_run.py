@@ -98,6 +98,7 @@ def test_ctrl_c_saves_and_resuming_ends_at_the_same_weights(
         return draw(examples, settings, step, **options)
 
     (out / "notes.txt").write_text("mine")
+    handler = signal.getsignal(signal.SIGINT)  # ignored, if the tests run in the background
     with monkeypatch.context() as patch:
         patch.setattr(loop, "draw_batch", draw_batch)
         stopped = command("unet", *flags, "--out", out, "--overwrite")
@@ -105,7 +106,7 @@ def test_ctrl_c_saves_and_resuming_ends_at_the_same_weights(
     assert "Saved step 33. Continue with: xentjax unet --resume --out" in stopped.err
     assert all(word in stopped.err for word in ("loss", "scale", "skipped"))
     assert not (out / "metrics.json").exists()
-    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    assert signal.getsignal(signal.SIGINT) is handler
 
     (out / "checkpoints/step-40.orbax-checkpoint-tmp").mkdir()  # as a kill leaves it
     (out / "checkpoints/step-20-my-copy").mkdir()
