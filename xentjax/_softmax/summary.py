@@ -60,7 +60,8 @@ def merge_pair(a: Summary, b: Summary) -> Summary:
 
 def reduce_along(parts: Summary, axis: int) -> Summary:
     """Merges the parts along `axis`, which is removed, in a single reduction."""
-    return jax.lax.reduce(parts, nothing(parts), merge_pair, [axis])
+    # Inlined: the compiler crashes on an unused reduction whose body calls a jitted function.
+    return jax.lax.reduce(parts, nothing(parts), jax.disable_jit()(merge_pair), [axis])
 
 
 def merge(
