@@ -104,6 +104,7 @@ def _reduced(
     if softmax.class_weights is not None:
         weights *= softmax.class_weights.astype(dtype)
     losses = jnp.sum(per_class * weights[None], 1) / jnp.where(weights.any(), weights.sum(), 1)
+    # One bad label makes its image's loss NaN.
     losses *= 1 + sum_over(poison(labels, live, max(channels, 2)) - 1, over_pixels).astype(dtype)
 
     has_pixels = (
@@ -115,10 +116,10 @@ def _reduced(
 @functools.partial(jax.checkpoint, prevent_cse=False)
 def _sigmoid_overlaps(logits: Logits) -> tuple[jax.Array, jax.Array]:
     """As `overlaps`, for one channel."""
-    truth, (p, not_p) = logits.replace(ids=logits.ids + 1).is_label(), sigmoids(logits.scores())
-    return sum_over_pixels(keep(truth, p), logits), sum_over_pixels(
-        jnp.where(truth, not_p, p), logits
-    )
+    is_foreground = logits.replace(ids=logits.ids + 1).is_label()  # the channel is class 1
+    p, not_p = sigmoids(logits.scores())
+    overlap = sum_over_pixels(keep(is_foreground, p), logits)
+    return overlap, sum_over_pixels(jnp.where(is_foreground, not_p, p), logits)
 
 
 def _share(a: jax.Array, b: jax.Array) -> jax.Array:

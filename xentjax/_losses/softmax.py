@@ -63,23 +63,20 @@ class Softmax:
 
     def read(self, values: jax.Array, live: jax.Array | None, **more: Any) -> Logits:
         """The recipe for the scores of `values` under these options."""
-        dtype, rank = accumulation_dtype(values.dtype), values.ndim
+        dtype, axis = accumulation_dtype(values.dtype), self.axis
+        ids = arguments.along(self.class_ids(values.shape[axis]), axis, values.ndim)
         weights = self.class_weights
+        if weights is not None:
+            weights = arguments.along(weights.astype(dtype), axis, values.ndim)
         recipe = Logits(
             values,
-            meshes.sharded_along(
-                arguments.along(self.class_ids(values.shape[self.axis]), self.axis, rank),
-                values,
-                self.axis,
-            ),
-            live=None if live is None else jnp.expand_dims(live, self.axis),
+            meshes.sharded_along(ids, values, axis),
+            live=None if live is None else jnp.expand_dims(live, axis),
             class_mask=self.class_mask,
             softcap=None if self.softcap is None else self.softcap.astype(dtype),
-            class_weights=None
-            if weights is None
-            else arguments.along(weights.astype(dtype), self.axis, rank),
+            class_weights=weights,
             smoothed=self.label_smoothing is not None,
-            axis=self.axis,
+            axis=axis,
             axis_name=self.axis_name,
             shards=self.shards,
             **more,

@@ -124,9 +124,9 @@ def _head_statistics_jvp(
     moving = [None if d_hidden is None else d_hidden.astype(head.recipe.dtype), *others]
     transposed = functools.partial(_gradient, tuple(t is not None for t in moving))
     tangent = linear_map(_tangent, transposed, *varying_like(((head, known), moving), head))
-    return known, tangent if head.recipe.axis_name is None else lax.psum(
-        tangent, head.recipe.axis_name
-    )
+    if head.recipe.axis_name is not None:
+        tangent = lax.psum(tangent, head.recipe.axis_name)
+    return known, tangent
 
 
 def _tangent(fixed: tuple[Head, Statistics], moving: Moving) -> Statistics:

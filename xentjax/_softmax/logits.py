@@ -68,7 +68,11 @@ class Logits:
         return jnp.where(overflows, jnp.finfo(z.dtype).min, scaled)
 
     def weightings(self, scores: jax.Array) -> dict[str, jax.Array]:
-        """The weights on the classes' log-probabilities that the options call for."""
+        """The weights on the classes' log-probabilities that the options call for.
+
+        "target" is the soft targets, and "prior" the even share that smoothing adds, both times
+        the class weights. With class weights, "uniform" is that share without them.
+        """
         present = scores != -jnp.inf
         weightings = {}
         if self.targets is not None:

@@ -36,9 +36,8 @@ _STEPS = 17  # ... and the most turns of the loop
 
 def summarize(logits: Logits, axis: int) -> Summary:
     if logits.values.shape[axis] <= FEW:
-        return jax.tree.map(
-            lambda v: jnp.expand_dims(v, axis), reduce_along(of_each_class(logits), axis)
-        )
+        summary = reduce_along(of_each_class(logits), axis)
+        return jax.tree.map(lambda v: jnp.expand_dims(v, axis), summary)
     top, label = _top_and_label(logits, axis)
 
     def of_blocks(blocks: tuple[Logits, jax.Array], axis: int) -> Any:
@@ -59,9 +58,8 @@ def _uniform(operands: tuple[Logits, jax.Array], axis: int) -> Any:
 
     def of_blocks(blocks: tuple[Logits, jax.Array], axis: int) -> Any:
         # Twice, or XLA would take this barrier for that of the pass before.
-        masses, spreads = weighted_terms(
-            *lax.optimization_barrier(lax.optimization_barrier(blocks))
-        )
+        blocks = lax.optimization_barrier(lax.optimization_barrier(blocks))
+        masses, spreads = weighted_terms(*blocks)
         return sum_and_count(spreads["prior"], masses["prior"] != 0, axis)
 
     spread, count = _fold(of_blocks, _add, operands, axis)
@@ -139,6 +137,7 @@ def _fold(
     classes, is_last = shape[axis], axis == len(shape) - 1
     size = _BLOCK if is_last else _RUN
     blocks, left_over = divmod(classes, size)
+    per_step = -(-blocks // _STEPS)
 
     def of_span(start: Any, count: int, size: int) -> Any:
         def cut(array: jax.Array) -> jax.Array:
@@ -146,27 +145,26 @@ def _fold(
                 array, start, count * size, axis, allow_negative_indices=False
             )
 
-        # Tied to `start`, or jax 0.10 converts all bfloat16 logits to float32 ahead of a loop.
-        arrays = (
-            operands if isinstance(start, int) else lax.optimization_barrier((operands, start))[0]
-        )
+        arrays = operands
+        if not isinstance(start, int):
+            # Tied to `start`, or jax 0.10 widens all bfloat16 logits ahead of the loop.
+            arrays, _ = lax.optimization_barrier((operands, start))
         partial = of_blocks(view(arrays, axis, cut, (count, size)), axis + 1)
-        return _in_runs(
-            combine, identity or jax.tree.map(lambda v: v.dtype.type(0), partial), partial, axis
-        )
+        zeros = jax.tree.map(lambda v: v.dtype.type(0), partial)
+        return _in_runs(combine, identity or zeros, partial, axis)
+
+    def step(so_far: Any, start: jax.Array) -> tuple[Any, None]:
+        return combine(so_far, of_span(start, per_step, size)), None
 
     spans = [of_span(blocks * size, 1, left_over)] if left_over else []
     if is_last or blocks == 1:
         spans += [of_span(0, blocks, size)] if blocks else []
     elif blocks:
-        per_step = -(-blocks // _STEPS)
         steps, spare = divmod(blocks, per_step)
         spans += [of_span(steps * per_step * size, spare, size)] if spare else []
         first = functools.reduce(combine, spans) if spans else of_span(0, per_step, size)
         starts = np.arange(0 if spans else 1, steps, dtype=np.int32) * (per_step * size)
-        return lax.scan(
-            lambda so_far, i: (combine(so_far, of_span(i, per_step, size)), None), first, starts
-        )[0]
+        return lax.scan(step, first, starts)[0]
     return functools.reduce(combine, spans)
 
 
