@@ -153,7 +153,7 @@ def _fold(
         zeros = jax.tree.map(lambda v: v.dtype.type(0), partial)
         return _in_runs(combine, identity or zeros, partial, axis)
 
-    def step(so_far: Any, start: jax.Array) -> tuple[Any, None]:
+    def step(so_far: Any, start: Any) -> tuple[Any, None]:
         return combine(so_far, of_span(start, per_step, size)), None
 
     spans = [of_span(blocks * size, 1, left_over)] if left_over else []
