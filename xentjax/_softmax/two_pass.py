@@ -5,8 +5,9 @@ It follows from what XLA does on a CPU:
 - An ordinary reduction stores its float32 input first. One with two results does not.
 - That kind is vectorised along the last axis if only one of its results is a float. So the other
   is an integer, and the maximum is taken of integers too.
-- Along any other axis it is vectorised only if it is short enough to unroll. So there a loop
-  takes a few classes at a time. The loop never slices the examples, which may be sharded.
+- Along any other axis it is vectorised only if it is short enough to unroll, but then with any
+  results. So there a loop takes a few classes at a time, and all sums share a pass. The loop never
+  slices the examples, which may be sharded.
 """
 
 import functools
@@ -38,32 +39,14 @@ def summarize(logits: Logits, axis: int) -> Summary:
     if logits.values.shape[axis] <= FEW:
         summary = reduce_along(of_each_class(logits), axis)
         return jax.tree.map(lambda v: jnp.expand_dims(v, axis), summary)
-    top, label = _top_and_label(logits, axis)
-
-    def of_blocks(blocks: tuple[Logits, jax.Array], axis: int) -> Any:
-        part, top = lax.optimization_barrier(blocks)
-        return sum_and_count(*rest_terms(of_each_class(part), top), axis)
-
-    rest, ties = _fold(of_blocks, _add, (logits, top), axis)
-    weighted = _uniform if _is_uniform(logits) else functools.partial(total, weighted_terms)
-    return Summary(top, rest + (ties - 1).astype(rest.dtype), label, *weighted((logits, top), axis))
-
-
-def _is_uniform(logits: Logits) -> bool:
-    return logits.smoothed and logits.targets is None and logits.class_weights is None
-
-
-def _uniform(operands: tuple[Logits, jax.Array], axis: int) -> Any:
-    """Plain label smoothing takes one pass for both sums, since its mass is a count."""
-
-    def of_blocks(blocks: tuple[Logits, jax.Array], axis: int) -> Any:
-        # Twice, or XLA would take this barrier for that of the pass before.
-        blocks = lax.optimization_barrier(lax.optimization_barrier(blocks))
-        masses, spreads = weighted_terms(*blocks)
-        return sum_and_count(spreads["prior"], masses["prior"] != 0, axis)
-
-    spread, count = _fold(of_blocks, _add, operands, axis)
-    return {"prior": count.astype(spread.dtype) * UNIFORM_WEIGHT}, {"prior": spread}
+    top, label = _top_and_label(_unshared(logits), axis)
+    operands = _unshared((logits, top))
+    if axis < logits.values.ndim - 1:
+        rest, ties, *weighted = total(_all_terms, operands, axis)
+    else:
+        rest, ties = _fold(_rest_and_ties, _add, operands, axis)
+        weighted = _weighted_sums(operands, axis)
+    return Summary(top, rest + (ties - 1).astype(rest.dtype), label, *weighted)
 
 
 def total(terms: Callable[..., Any], operands: tuple[Any, ...], axis: int) -> Any:
@@ -71,23 +54,54 @@ def total(terms: Callable[..., Any], operands: tuple[Any, ...], axis: int) -> An
     terms = jax.jit(terms)  # traced once, though each sum calls it
     like = jax.eval_shape(terms, *operands)
     leaves, structure = jax.tree.flatten(like)
-    if not leaves:
-        return like
+
+    def all_sums(blocks: Any, axis: int) -> Any:
+        zeros = jax.tree.map(lambda v: v.dtype.type(0), like)
+        return lax.reduce(terms(*blocks), zeros, _add, [axis])
+
+    def one_sum(index: int, blocks: Any, axis: int) -> jax.Array:
+        return streamed_sum(jax.tree.leaves(terms(*blocks))[index], axis)
+
     shape = full_shape(operands)
-    is_unrolled = shape[axis] <= FEW or axis < len(shape) - 1
+    if len(leaves) > 1 and (shape[axis] <= FEW or axis < len(shape) - 1):
+        return _fold(all_sums, _add, _unshared(operands), axis)
+    sums = []
+    for index in range(len(leaves)):
+        operands = _unshared(operands)
+        sums.append(_fold(functools.partial(one_sum, index), _add, operands, axis))
+    return jax.tree.unflatten(structure, sums)
 
-    def of_blocks(blocks: Any, axis: int) -> Any:
-        if len(leaves) > 1 and is_unrolled:  # then any number of floats is vectorised
-            zeros = jax.tree.map(lambda v: v.dtype.type(0), like)
-            return lax.reduce(terms(*lax.optimization_barrier(blocks)), zeros, _add, [axis])
-        sums, blocks = [], lax.optimization_barrier(blocks)
-        for index in range(len(leaves)):
-            # A barrier of its own stops XLA from sharing this pass's work, by storing it.
-            blocks = lax.optimization_barrier(blocks)
-            sums.append(streamed_sum(jax.tree.leaves(terms(*blocks))[index], axis))
-        return jax.tree.unflatten(structure, sums)
 
-    return _fold(of_blocks, _add, operands, axis)
+def _unshared(operands: Any) -> Any:
+    """Stops XLA from sharing work between a pass over `operands` and the last one, by storing it.
+
+    This comes before any slicing, because jax 0.12 stores whatever goes into a barrier.
+    """
+    return lax.optimization_barrier(operands)
+
+
+def _all_terms(logits: Logits, top: jax.Array) -> tuple[Any, ...]:
+    rest, tied = rest_terms(of_each_class(logits), top)
+    return rest, tied.astype(jnp.int32), *weighted_terms(logits, top)
+
+
+def _rest_and_ties(blocks: tuple[Logits, jax.Array], axis: int) -> tuple[jax.Array, jax.Array]:
+    logits, top = blocks
+    return sum_and_count(*rest_terms(of_each_class(logits), top), axis)
+
+
+def _weighted_sums(operands: tuple[Logits, jax.Array], axis: int) -> Any:
+    """The masses and spreads. Plain label smoothing takes one pass, since its mass is a count."""
+    logits, _ = operands
+    if not logits.smoothed or logits.targets is not None or logits.class_weights is not None:
+        return total(weighted_terms, operands, axis)
+
+    def of_blocks(blocks: tuple[Logits, jax.Array], axis: int) -> Any:
+        masses, spreads = weighted_terms(*blocks)
+        return sum_and_count(spreads["prior"], masses["prior"] != 0, axis)
+
+    spread, count = _fold(of_blocks, _add, _unshared(operands), axis)
+    return {"prior": count.astype(spread.dtype) * UNIFORM_WEIGHT}, {"prior": spread}
 
 
 def _add(a: Any, b: Any) -> Any:
@@ -102,7 +116,6 @@ def _top_and_label(logits: Logits, axis: int) -> tuple[jax.Array, jax.Array | No
         return lax.max(a[0], b[0]), a[1] | b[1]
 
     def of_blocks(blocks: Logits, axis: int) -> Any:
-        blocks = lax.optimization_barrier(blocks)
         bits = lax.bitcast_convert_type(blocks.scores(), integer)
         chosen = bits if blocks.labels is None else jnp.where(blocks.is_label(), bits, 0)
         return lax.reduce((_ordered(bits), chosen), nothing, combine, [axis])
@@ -154,6 +167,8 @@ def _fold(
         return _in_runs(combine, identity or zeros, partial, axis)
 
     def step(so_far: Any, start: Any) -> tuple[Any, None]:
+        # jax 0.12 runs a loop on one thread, unless it holds an operation such as a sort.
+        start = lax.sort(jnp.stack([start, start + 1]))[0]
         return combine(so_far, of_span(start, per_step, size)), None
 
     spans = [of_span(blocks * size, 1, left_over)] if left_over else []
