@@ -33,6 +33,18 @@ def round_to(x: Array, dtype: DTypeLike) -> Array:
 round_to.defjvp(lambda dtype, primals, tangents: (round_to(primals[0], dtype), tangents[0]))
 
 
+@jax.custom_jvp
+def pinned(x: Array) -> Array:
+    """`x`, with the same digits for all its readers.
+
+    XLA may otherwise compute it anew for each of them, and round it for some but not for others.
+    """
+    return lax.optimization_barrier(x)
+
+
+pinned.defjvp(lambda primals, tangents: (pinned(*primals), *tangents))
+
+
 def dither(count: Array, stream: int) -> Array:
     """The 32 bits that decide the stochastic roundings of step `count` in one of three streams.
 

@@ -15,6 +15,7 @@ from xentjax._core.arguments import Checked, Data, Shape
 from xentjax._core.arithmetic import weigh
 from xentjax._core.dtypes import accumulation_dtype
 from xentjax._core.examples import Examples
+from xentjax._core.rounding import pinned
 from xentjax._softmax.logits import Logits
 from xentjax._softmax.statistics import Statistics
 
@@ -81,7 +82,9 @@ class Softmax:
             shards=self.shards,
             **more,
         )
-        return recipe.replace(values=meshes.varying_like(values, recipe))
+        # The gradient is right only if its pass reads the very numbers that the statistics saw.
+        values, targets = jax.tree.map(pinned, (values, recipe.targets))
+        return recipe.replace(values=meshes.varying_like(values, recipe), targets=targets)
 
     def class_ids(self, classes: int) -> jax.Array:
         """The ids of the `classes` that this device holds."""
