@@ -42,7 +42,7 @@ def pinned(x: Array) -> Array:
     return lax.optimization_barrier(x)
 
 
-pinned.defjvp(lambda primals, tangents: (pinned(*primals), *tangents))
+pinned.defjvp(lambda primals, tangents: (pinned(primals[0]), tangents[0]))
 
 
 def dither(count: Array, stream: int) -> Array:

@@ -56,6 +56,8 @@ def total(terms: Callable[..., Any], operands: tuple[Any, ...], axis: int) -> An
     leaves, structure = jax.tree.flatten(like)
 
     def all_sums(blocks: Any, axis: int) -> Any:
+        if len(leaves) == 1:
+            return jax.tree.unflatten(structure, [one_sum(0, blocks, axis)])
         zeros = jax.tree.map(lambda v: v.dtype.type(0), like)
         return lax.reduce(terms(*blocks), zeros, _add, [axis])
 
@@ -63,7 +65,9 @@ def total(terms: Callable[..., Any], operands: tuple[Any, ...], axis: int) -> An
         return streamed_sum(jax.tree.leaves(terms(*blocks))[index], axis)
 
     shape = full_shape(operands)
-    if len(leaves) > 1 and (shape[axis] <= FEW or axis < len(shape) - 1):
+    if shape[axis] <= FEW:  # nothing is sliced, and here an earlier barrier halves Dice's speed
+        return _fold(lambda blocks, axis: all_sums(_unshared(blocks), axis), _add, operands, axis)
+    if axis < len(shape) - 1:
         return _fold(all_sums, _add, _unshared(operands), axis)
     sums = []
     for index in range(len(leaves)):
