@@ -16,7 +16,7 @@ from xentjax.examples.unet import data
 from xentjax.examples.unet.settings import Settings
 from xentjax.examples.unet.training import Trainer
 
-SIZES = {"16 × 48 × 48 (the default)": {}, "32 × 128 × 128": {"batch_size": 32, "crop_size": 128}}
+SIZES = {"4 × 64 × 64 (the default)": {}, "32 × 128 × 128": {"batch_size": 32, "crop_size": 128}}
 
 
 def overflowing_step(settings):

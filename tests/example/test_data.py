@@ -341,3 +341,15 @@ def test_crops_keep_pixels_with_their_labels(index, step, devices):
     for image, crop in zip(images[:3], labels[:3], strict=True):
         assert (crop != VOID).sum() == np.minimum(ids.shape, 12).prod()
         assert image[crop == 1, 0].min() > image[crop == 0, 0].max()
+
+
+def test_crops_seek_out_objects_and_their_lookalikes():
+    pixels, ids = np.zeros((2, 512, 512), np.uint8)
+    pixels[100:124, 100:124] = pixels[400:424, 400:424] = 255
+    ids[100:124, 100:124] = 1
+    examples = [data.Example("", data.normalise(pixels[..., None]), ids)]
+    images, labels = data.draw_batch(examples, Settings(batch_size=400, crop_size=16), step=0)
+    is_lit, is_object = (images[..., 0] > 0.5).any((1, 2)), labels.any((1, 2))
+    # Placed at random, under 1% of the crops would touch either square.
+    assert is_object.mean() > 0.25
+    assert (is_lit & ~is_object).mean() > 0.1

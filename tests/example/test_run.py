@@ -85,7 +85,7 @@ def test_the_batch_is_split_over_the_devices(unbroken):
     batch = data.draw_batch(data.load(settings).train, settings, 0)
     program = loop.compile_step(trainer).lower(state, batch).compile()
     (_, shardings), _ = program.input_shardings
-    assert shardings.labels.shard_shape(batch.labels.shape) == (2, 24, 24)
+    assert shardings.labels.shard_shape(batch.labels.shape) == (1, 24, 24)  # 4, rounded up to 8
     assert "all-gather" not in program.as_text()
 
 

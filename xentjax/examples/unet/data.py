@@ -17,7 +17,9 @@ from xentjax.examples.unet.settings import Settings
 CHANNELS = 4  # red, green, blue, and the brightness of the whole image
 MAX_TOTAL_PIXELS = 500_000_000  # everything is held in memory
 _SAMPLE = Path(__file__).parent / "sample"
-_FOREGROUND_SHARE = 0.2  # of crops, placed on foreground so that sparse images teach something
+# Shares of the crops. A sparse image would otherwise teach little but its empty background.
+_FOREGROUND_SHARE = 0.15
+_CONSPICUOUS_SHARE = 0.4
 
 
 class Batch(NamedTuple):
@@ -44,9 +46,20 @@ class Example:
 
     @functools.cached_property
     def foreground(self) -> np.ndarray:
-        """The row and column of a thousand or so of the foreground pixels."""
-        found = np.argwhere((self.labels != 0) & (self.labels != VOID))
-        return found[:: max(1, len(found) // 1000)].copy()
+        """The positions of some foreground pixels."""
+        return _some_positions((self.labels != 0) & (self.labels != VOID))
+
+    @functools.cached_property
+    def conspicuous(self) -> np.ndarray:
+        """The positions of some pixels far from the median: the objects, and their lookalikes."""
+        is_far = (np.abs(self.image.pixels) > 0.5).any(axis=-1)
+        return _some_positions(is_far & (self.labels != VOID))
+
+
+def _some_positions(mask: np.ndarray) -> np.ndarray:
+    """The row and column of a few thousand of the pixels in `mask`, at most."""
+    found = np.flatnonzero(mask)
+    return np.stack(np.unravel_index(found[:: max(1, len(found) // 2000)], mask.shape), axis=1)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -142,9 +155,8 @@ def draw_batch(
     count, size = settings.batch_size + -settings.batch_size % devices, settings.crop_size
     images = np.zeros((count, size, size, CHANNELS), np.float32)
     labels = np.full((count, size, size), VOID, np.uint8)
-    # A large image holds more to learn than a small one, but its crops are more alike.
-    sides = np.sqrt([example.labels.size for example in examples])
-    for i, chosen in enumerate(rng.choice(len(sides), settings.batch_size, p=sides / sides.sum())):
+    areas = np.array([example.labels.size for example in examples])
+    for i, chosen in enumerate(rng.choice(len(areas), settings.batch_size, p=areas / areas.sum())):
         image, ids = _crop(examples[chosen], size, rng)
         height, width = ids.shape  # an image smaller than a crop leaves the rest void
         images[i, :height, :width] = _relight(image, rng).channels()
@@ -154,8 +166,10 @@ def draw_batch(
 
 def _crop(example: Example, size: int, rng: np.random.Generator) -> tuple[Normalised, np.ndarray]:
     shape = np.array(example.labels.shape)
-    if rng.random() < _FOREGROUND_SHARE and len(example.foreground):
-        corner = rng.choice(example.foreground) - rng.integers(size, size=2)
+    draw = rng.random()
+    targets = example.foreground if draw < _FOREGROUND_SHARE else example.conspicuous
+    if draw < _FOREGROUND_SHARE + _CONSPICUOUS_SHARE and len(targets):
+        corner = rng.choice(targets) - rng.integers(size, size=2)
     else:
         corner = rng.integers(shape) - size // 2
     row, column = corner.clip(0, np.maximum(shape - size, 0))

@@ -15,6 +15,7 @@ from xentjax.examples.unet.model import REACH
 from xentjax.examples.unet.training import Params, Trainer
 
 _SIZE_STEP = 32  # images are padded to a multiple of this, so that few shapes need compiling
+_MIRRORS = (), (0,), (1,), (0, 1)  # the axes that each flips
 
 
 def predictor(
@@ -23,14 +24,16 @@ def predictor(
     """A function from an image to its class ids.
 
     It works in tiles, so a large image needs little device memory. Tiles overlap by the model's
-    reach, which leaves no seams.
+    reach, which leaves no seams. Each tile's probabilities are averaged over four mirror images.
     """
     params = jax.device_put(params, jax.devices()[0])
 
     @jax.jit
     def label_window(params: Params, channels: jax.Array) -> tuple[jax.Array, jax.Array]:
-        logits = trainer.logits(params, channels[None])[0]
-        return logits.argmax(axis=-1), jnp.isfinite(logits).all()
+        mirrored = trainer.logits(params, jnp.stack([jnp.flip(channels, m) for m in _MIRRORS]))
+        logits = jnp.stack([jnp.flip(z, m) for z, m in zip(mirrored, _MIRRORS, strict=True)])
+        votes = jax.nn.softmax(logits.astype(jnp.float32)).sum(axis=0)
+        return votes.argmax(axis=-1), jnp.isfinite(logits).all()
 
     def predict(image: Normalised) -> np.ndarray:
         height, width, _ = image.pixels.shape

@@ -5,7 +5,7 @@ import typing
 
 POLICIES = ("float32", "mixed_bfloat16", "mixed_float16", "bfloat16", "float16")
 SAMPLE_STEPS = 500
-FOLDER_STEPS = 4000
+FOLDER_STEPS = 6000
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -15,10 +15,10 @@ class Settings:
     policy: str = "mixed_float16"
     steps: int = SAMPLE_STEPS
     seed: int = 0
-    learning_rate: float = 5e-3
-    batch_size: int = 16
-    crop_size: int = 48
-    width: int = 8
+    learning_rate: float = 3e-3
+    batch_size: int = 4
+    crop_size: int = 64
+    width: int = 12
     images: str | None = None
     masks: str | None = None
     void: int | None = None

@@ -48,7 +48,7 @@ class Trainer:
         schedule = optax.warmup_cosine_decay_schedule(
             settings.learning_rate / 100, settings.learning_rate, warmup, settings.steps
         )
-        adam = optax.chain(xentjax.clip_by_global_norm(1.0), xentjax.adam(schedule))
+        adam = optax.chain(xentjax.clip_by_global_norm(1.0), xentjax.adam(schedule, b2=0.99))
         # One vector in place of 26 small arrays: the step compiles much faster.
         self.optimizer = optax.flatten(xentjax.skip_nonfinite(adam))
 
