@@ -118,7 +118,7 @@ def test_arrays_in_an_aggregate_file_are_checked_too(command, tmp_path):
 
 
 def test_a_manager_folder_with_sharded_nnx_state(command, tmp_path):
-    mesh = jax.sharding.Mesh(np.array(jax.devices()), ("x",))
+    mesh = jax.sharding.Mesh(np.array(jax.devices("cpu")), ("x",))
     sharded = jax.NamedSharding(mesh, jax.P("x"))
     with ocp.CheckpointManager(tmp_path) as manager:
         for step, value in [(9, 1.0), (10, np.nan)]:

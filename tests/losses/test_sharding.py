@@ -15,12 +15,13 @@ from tests.losses import reference
 from tests.losses.family import LOSSES, batch
 from tests.losses.test_linear import assert_matches, layer, unfused
 
-pytestmark = pytest.mark.skipif(jax.device_count() < 8, reason="needs eight devices")
 OPTIONS = {"ignore_index": 3, "label_smoothing": 0.1, "z_loss": 0.01, "reduction": "mean"}
 
 
 def mesh_of(kind):
-    return jax.make_mesh((2, 4), ("data", "model"), axis_types=(kind, kind))
+    return jax.make_mesh(
+        (2, 4), ("data", "model"), axis_types=(kind, kind), devices=jax.devices("cpu")
+    )
 
 
 def put(mesh, array, *spec):

@@ -198,7 +198,7 @@ def test_an_explicit_precision_is_kept_but_a_default_is_not():
 
 
 def in_shard_map(fun, axis_type=jax.sharding.AxisType.Auto):
-    mesh = jax.make_mesh((2,), ("data",), axis_types=(axis_type,))
+    mesh = jax.make_mesh((2,), ("data",), axis_types=(axis_type,), devices=jax.devices("cpu")[:2])
     specs = {"in_specs": (jax.P(), jax.P("data")), "out_specs": jax.P()}
     return jax.shard_map(lambda w, x: lax.psum(fun(w, x), "data"), mesh=mesh, **specs)
 
@@ -352,7 +352,7 @@ def test_explicit_sharding_is_kept():
         logits = jax.nn.relu(x @ w) @ w
         return xentjax.cross_entropy(logits, x.argmax(axis=1), reduction="mean"), logits
 
-    with jax.set_mesh(jax.make_mesh((2,), ("data",))):
+    with jax.set_mesh(jax.make_mesh((2,), ("data",), devices=jax.devices("cpu")[:2])):
         step = jax.jit(jax.grad(mixed(fun), has_aux=True))
         args = W, jax.device_put(X, jax.P("data"))
         assert dtypes_of(MATMULS, step, *args) == {"f16"}

@@ -81,7 +81,9 @@ def unknown_primitives(x):
 
 
 def data_parallel_gradient(x):
-    mesh = jax.make_mesh((3,), ("data",), axis_types=(jax.sharding.AxisType.Auto,))
+    mesh = jax.make_mesh(
+        (3,), ("data",), axis_types=(jax.sharding.AxisType.Auto,), devices=jax.devices("cpu")[:3]
+    )
 
     def loss(w, x):
         return lax.pmean(jnp.where(x > 0, w * x + lax.stop_gradient(jnp.log(x)), 0).sum(), "data")

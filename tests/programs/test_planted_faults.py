@@ -353,7 +353,7 @@ def test_body_of_a_custom_jvp():
 
 @pytest.mark.parametrize("axis_type", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
 def test_one_shard_of_a_shard_map(axis_type):
-    mesh = jax.make_mesh((4,), ("data",), axis_types=(axis_type,))
+    mesh = jax.make_mesh((4,), ("data",), axis_types=(axis_type,), devices=jax.devices("cpu")[:4])
 
     @partial(jax.shard_map, mesh=mesh, in_specs=jax.P("data"), out_specs=jax.P())
     def fun(x):
