@@ -8,6 +8,7 @@ import numpy as np
 from jax.experimental import checkify
 from jax.typing import ArrayLike
 
+from xentjax._core import marks
 from xentjax._core.arguments import Checked, Data, Shape, as_array, known, without
 from xentjax._core.dormant_check import with_dormant_check
 from xentjax._core.dtypes import is_floating
@@ -117,7 +118,7 @@ def poison(labels: jax.Array, live: jax.Array | None, classes: int | None) -> ja
     return _flag_bad_labels(labels, live, np.int32(classes))
 
 
-# `diagnose` knows these two by name, and reads the bad value from their arguments.
+@marks.marked(marks.LABEL_CHECK)
 @jax.jit
 def _flag_bad_labels(labels: jax.Array, live: jax.Array, classes: jax.Array) -> jax.Array:
     ids = labels.astype(jnp.int32)
@@ -125,6 +126,7 @@ def _flag_bad_labels(labels: jax.Array, live: jax.Array, classes: jax.Array) -> 
     return _flag(live & ~valid, labels, classes - 1, _BAD_LABEL)
 
 
+@marks.marked(marks.LABEL_CHECK)
 @jax.jit
 def _flag_bad_targets(targets: jax.Array, live: jax.Array) -> jax.Array:
     values = targets if is_floating(targets.dtype) else targets.astype(jnp.float32)

@@ -12,6 +12,7 @@ import jax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
+from xentjax._core import marks
 from xentjax._core.tangents import linearized
 
 
@@ -67,7 +68,7 @@ def _batch(leaves: Sequence[jax.Array], axes: Sequence[int | None], **params: An
     return results, [0] * len(results)
 
 
-_linear_map = Primitive("xentjax_linear_map")
+_linear_map = Primitive(marks.LINEAR_MAP)
 _linear_map.multiple_results = True
 _linear_map.def_impl(_inline)
 _linear_map.def_abstract_eval(lambda *leaves, types, **_: types)

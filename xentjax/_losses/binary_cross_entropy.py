@@ -3,7 +3,7 @@
 import jax
 from jax.typing import ArrayLike
 
-from xentjax._core import arguments
+from xentjax._core import arguments, marks
 from xentjax._core.arguments import Checked, Data, Reduction, Shape
 from xentjax._core.arithmetic import weigh
 from xentjax._core.examples import Examples
@@ -63,6 +63,7 @@ def _check_pos_weight(value: Data | None, shape: Shape) -> Checked:
     return arguments.check_per_example("pos_weight", weight, shape)
 
 
+@marks.marked(marks.LOSS)
 @jax.jit
 def _binary_cross_entropy(
     logits: jax.Array,

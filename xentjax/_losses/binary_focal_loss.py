@@ -3,7 +3,7 @@
 import jax
 from jax.typing import ArrayLike
 
-from xentjax._core import arguments
+from xentjax._core import arguments, marks
 from xentjax._core.arguments import Data, Reduction
 from xentjax._core.arithmetic import weigh
 from xentjax._core.examples import Examples
@@ -50,6 +50,7 @@ def binary_focal_loss(
     return _binary_focal_loss(logits, targets, examples, gamma, alpha)
 
 
+@marks.marked(marks.LOSS)
 @jax.jit
 def _binary_focal_loss(
     logits: jax.Array,

@@ -6,7 +6,7 @@ from collections.abc import Hashable
 import jax
 from jax.typing import ArrayLike
 
-from xentjax._core import arguments
+from xentjax._core import arguments, marks
 from xentjax._core.arguments import Data, Reduction
 from xentjax._core.arithmetic import weigh
 from xentjax._core.examples import Examples
@@ -92,6 +92,7 @@ def cross_entropy(
     return _cross_entropy(logits, examples, softmax, labels)
 
 
+@marks.marked(marks.LOSS)
 @jax.jit
 @on_any_mesh
 def _cross_entropy(

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from xentjax._core import arguments, meshes
+from xentjax._core import arguments, marks, meshes
 from xentjax._core.arguments import Data, Reduction
 from xentjax._core.arithmetic import divide, keep
 from xentjax._core.dtypes import accumulation_dtype
@@ -75,6 +75,7 @@ def dice_loss(
     return _dice_loss(logits, labels, pixels, softmax, smooth, include_background or channels == 1)
 
 
+@marks.marked(marks.LOSS)
 @jax.jit
 def _dice_loss(
     logits: jax.Array, labels: jax.Array, pixels: Examples, softmax: Softmax, *options: jax.Array

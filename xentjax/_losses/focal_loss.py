@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from xentjax._core import arguments
+from xentjax._core import arguments, marks
 from xentjax._core.arguments import Data, Reduction
 from xentjax._core.arithmetic import divide, weigh
 from xentjax._core.examples import Examples
@@ -56,6 +56,7 @@ def focal_loss(
     return _focal_loss(logits, examples, softmax, labels, arguments.check_number("gamma", gamma))
 
 
+@marks.marked(marks.LOSS)
 @jax.jit
 @on_any_mesh
 def _focal_loss(

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
 
-from xentjax._core import arguments
+from xentjax._core import arguments, marks
 from xentjax._core.arguments import Data, Reduction
 from xentjax._core.arithmetic import keep
 from xentjax._core.dtypes import accumulation_dtype
@@ -66,6 +66,7 @@ def kl_divergence(
     return _kl_divergence(logits, examples, softmax, target_logits, temperature)
 
 
+@marks.marked(marks.LOSS)
 @jax.jit
 @on_any_mesh
 def _kl_divergence(

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from xentjax._core import arguments, meshes
+from xentjax._core import arguments, marks, meshes
 from xentjax._core.arguments import Checked, Data, Reduction
 from xentjax._core.arithmetic import keep
 from xentjax._core.dtypes import accumulation_dtype
@@ -115,6 +115,8 @@ def _check_chunk_size(size: int | None, width: int) -> int:
     return int(size)
 
 
+@marks.marked(marks.LOSS)
+@marks.marked(marks.FUSED_LOSS)
 @functools.partial(jax.jit, static_argnames=["chunk_size", "precision"])
 def _linear_cross_entropy(
     hidden: jax.Array,

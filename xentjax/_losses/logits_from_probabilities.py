@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from xentjax._core import arguments
+from xentjax._core import arguments, marks
 from xentjax._core.arguments import Data
 from xentjax._core.dtypes import accumulation_dtype
 
@@ -38,6 +38,7 @@ def logits_from_probabilities(probabilities: Data, *, binary: bool = False) -> j
     return _logits(arguments.check_logits(probabilities, "probabilities"), bool(binary))
 
 
+@marks.marked(marks.LOSS)
 @functools.partial(jax.jit, static_argnums=1)
 def _logits(probabilities: jax.Array, binary: bool) -> jax.Array:
     narrow = np.dtype(probabilities.dtype)

@@ -3,7 +3,7 @@
 import jax
 from jax.typing import ArrayLike
 
-from xentjax._core import arguments
+from xentjax._core import arguments, marks
 from xentjax._core.arguments import Data, Reduction
 from xentjax._core.examples import Examples
 from xentjax._losses.softmax import Softmax, on_any_mesh, per_example
@@ -63,6 +63,7 @@ def soft_cross_entropy(
     return _soft_cross_entropy(logits, examples, softmax, targets)
 
 
+@marks.marked(marks.LOSS)
 @jax.jit
 @on_any_mesh
 def _soft_cross_entropy(

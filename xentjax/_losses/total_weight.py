@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from xentjax._core import arguments, meshes
+from xentjax._core import arguments, marks, meshes
 from xentjax._core.arguments import Checked, Data, Shape
 from xentjax._core.dtypes import accumulation_dtype
 from xentjax._core.examples import Examples
@@ -66,6 +66,7 @@ def _shape_of_examples(labels: Shape, options: list[Shape]) -> Shape:
     )
 
 
+@marks.marked(marks.LOSS)
 @jax.jit
 def _total_weight(labels: jax.Array, examples: Examples, class_weights: Checked) -> jax.Array:
     return jax.lax.stop_gradient(

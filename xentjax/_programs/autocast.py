@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from xentjax._core import marks
 from xentjax._core.dtypes import is_half
 from xentjax._programs.arguments import parts, rebuilt, variables_in, with_visible_variables
 from xentjax._programs.rewriter import Rewriter
-from xentjax._programs.rules import FULL_PRECISION
 from xentjax._training.policy import Policy
 
 Params = ParamSpec("Params")
@@ -84,13 +84,7 @@ def full_precision(fun: Callable[Params, Result]) -> Callable[Params, Result]:
         [[66049.]]
     """
     _require_function(fun, "full_precision")
-
-    @functools.wraps(fun, updated=())
-    def marked(*args: Params.args, **kwargs: Params.kwargs) -> Result:
-        with jax.named_scope(FULL_PRECISION):
-            return fun(*args, **kwargs)
-
-    return marked
+    return marks.marked(marks.FULL_PRECISION)(fun)
 
 
 def _require_function(fun: object, name: str) -> None:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
+from xentjax._core import marks
 from xentjax._core.dtypes import is_half
 from xentjax._programs import primitives
 from xentjax._programs.ledger import Origin
@@ -57,8 +58,8 @@ def source_text(site: Site) -> str:
 
 def _at_birth(origin: Origin) -> Cause:
     cause = _from_values(origin)
-    frame = origin.site.library_frame if origin.site else None
-    if frame and frame.in_loss and cause.name in ("constant", "log", "division"):
+    in_loss = origin.site is not None and origin.site.has_mark(marks.LOSS)
+    if in_loss and cause.name in ("constant", "log", "division"):
         return Cause(
             "infinity",
             "An example has no finite loss",

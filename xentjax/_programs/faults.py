@@ -5,10 +5,11 @@ from dataclasses import replace
 
 import numpy as np
 
+from xentjax._core import marks
 from xentjax._programs.causes import explain, place, source_text
 from xentjax._programs.ledger import Ledger, Origin
 from xentjax._programs.report import Fault, Operand, some
-from xentjax._programs.sites import Site, author
+from xentjax._programs.sites import Site
 
 _MOST_CALLERS = 3
 _MOST_OPERANDS = 4
@@ -110,7 +111,7 @@ def _loops(site: Site | None) -> list[tuple[Site, int]]:
     loops = []
     for inner in site.outwards() if site else ():
         loop, index = inner.scope.caller, inner.scope.index
-        if loop and index is not None and not getattr(author(loop.frames), "in_xentjax", False):
+        if loop and index is not None and not loop.has_mark(marks.LOSS):
             loops.append((loop, index))
     return loops[::-1]
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from xentjax._core.dtypes import is_half
 from xentjax._programs import primitives
-from xentjax._programs.sites import Site
+from xentjax._programs.sites import Site, jax_frames
 from xentjax._programs.values import Hint, Value, is_inexact
 
 # A zero that goes into one of these comes out as a zero.
@@ -50,7 +50,7 @@ def _rounding_hint(site: Site, operands: Sequence[Value], result: Any) -> Hint |
 
 def _is_where(site: Site) -> bool:
     """Whether this select is `jnp.where` or `lax.select`, and not the slope of a ReLU."""
-    return any(frame.function in ("_where", "_select_jvp") for frame in site.frames[:8])
+    return any(frame.function in ("_where", "_select_jvp") for frame in jax_frames(site.eqn))
 
 
 def _is_scalar(site: Site, index: int) -> bool:

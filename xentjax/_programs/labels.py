@@ -5,10 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from xentjax._programs.sites import Site
-
-# Their operands are the labels, which are live and, for class ids, the number of classes.
-_CHECKS = ("_flag_bad_labels", "_flag_bad_targets")
+from xentjax._core import marks
+from xentjax._programs.sites import Site, scopes_of
 
 
 class BadIndex(NamedTuple):
@@ -18,7 +16,7 @@ class BadIndex(NamedTuple):
 
 def is_label_check(site: Site) -> bool:
     """Whether this is a call in which xentjax's losses turn a bad label into NaN."""
-    return site.operation == "jit" and site.eqn.params["name"] in _CHECKS
+    return site.operation == "jit" and marks.LABEL_CHECK in scopes_of(site.eqn)
 
 
 def bad_index(site: Site, operands: Sequence[Any], entries: np.ndarray) -> BadIndex | None:

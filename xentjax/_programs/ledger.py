@@ -6,12 +6,13 @@ from typing import Any, Literal
 
 import numpy as np
 
+from xentjax._core import marks
 from xentjax._programs import inheritance, primitives
 from xentjax._programs.hints import hint_for
 from xentjax._programs.inheritance import Run
 from xentjax._programs.labels import BadIndex, bad_index
 from xentjax._programs.report import Operand, summarize
-from xentjax._programs.sites import Site, author
+from xentjax._programs.sites import Site
 from xentjax._programs.values import Hint, Value, aligned, compact, is_finite, is_inexact
 
 _MOVES = primitives.MOVES | primitives.REPEATS
@@ -80,8 +81,8 @@ class Ledger:
             for result, numbers, is_bad in zip(results, inherited, bad, strict=True):
                 if is_bad:
                     result.blame = self._blame(site, operands, np.asarray(result.array), numbers)
-        elif site.operation == "reduce_and":
-            self._note_guard(site, operands[0], arrays[0])
+        elif results and results[0].witness:
+            self._note_guard(site, operands, results[0])
         return results
 
     def _annotated(self, site: Site, operands: Sequence[Value], array: Any) -> Value:
@@ -173,14 +174,9 @@ class Ledger:
             if zeroed is not None and zeroed[numbers == number].all():
                 origin.leaked_through = origin.leaked_through or where.site
 
-    def _note_guard(self, site: Site, tests: Value, passed: Any) -> None:
+    def _note_guard(self, site: Site, operands: Sequence[Value], passed: Value) -> None:
         """A failed `isfinite(x).all()` means that a guard is about to skip the update."""
-        if not tests.witness or np.asarray(passed).all():
-            return
-        frame = author(site.frames)
-        if frame and frame.in_xentjax:
-            is_guard = "_training" in (frame.installed_path or "")
-        else:
-            is_guard = tests.made_by == "is_finite"
-        if is_guard:
-            self[tests.witness].caught_by = site
+        by_hand = site.operation == "reduce_and" and operands[0].made_by == "is_finite"
+        is_guard = not site.has_mark(marks.LOSS) if by_hand else site.has_mark(marks.FINITE_CHECK)
+        if is_guard and not np.asarray(passed.array).all():
+            self[passed.witness].caught_by = site

@@ -75,6 +75,8 @@ class Rewriter:
                 return self._inside(eqn)._call(eqn, operands, narrow)
             case Rule.CONTROL:
                 return getattr(self._inside(eqn), f"_{eqn.primitive.name}")(eqn, operands)
+            case Rule.LINEAR_MAP:
+                return derivatives.linear_map(eqn, operands, self._inside(eqn).run)
             case Rule.AS_TRACED:
                 return walker.bind(eqn, _cast(operands, _traced(eqn.invars)))
 
@@ -166,9 +168,6 @@ class Rewriter:
             check_vma=params["check_vma"],
         )
         return list(mapped(*operands))
-
-    def _xentjax_linear_map(self, eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
-        return derivatives.linear_map(eqn, operands, self.run)
 
 
 def _bind_in(dtype: np.dtype, eqn: JaxprEqn, operands: list[Any]) -> list[Any]:

@@ -12,15 +12,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Jaxpr, JaxprEqn, Literal
 
+from xentjax._core import marks
 from xentjax._programs import primitives, walker
-from xentjax._programs.sites import author, frames_of, is_reduction_cast
-
-FULL_PRECISION = "xentjax.full_precision"
+from xentjax._programs.sites import is_reduction_cast, jax_frames, scopes_of
 
 _CHEAP = primitives.MOVES | primitives.PICKS | primitives.EXTREMES
 _WIDE = primitives.ARITHMETIC | primitives.ACCUMULATIONS | primitives.LINEAR_ALGEBRA
 _CALLS = {"jit", "remat2", "custom_jvp_call", "custom_vjp_call"}
-_CONTROL = {"scan", "while", "cond", "shard_map", "xentjax_linear_map"}
+_CONTROL = {"scan", "while", "cond", "shard_map"}
 _FLOAT32 = np.dtype(np.float32)
 _EXACT_COUNT = 256  # bfloat16 counts no further
 
@@ -34,17 +33,20 @@ class Rule(enum.Enum):
     NO_CAST = enum.auto()  # a cast that the user did not ask for
     CALL = enum.auto()
     CONTROL = enum.auto()
+    LINEAR_MAP = enum.auto()
     AS_TRACED = enum.auto()
 
 
 def rule_for(eqn: JaxprEqn, keep_matmuls: bool) -> Rule:
     name = eqn.primitive.name
-    if FULL_PRECISION in str(eqn.source_info.name_stack):
+    if marks.FULL_PRECISION in scopes_of(eqn):
         return Rule.AS_TRACED
     if name in _CALLS:
         return Rule.CALL
     if name in _CONTROL:
         return Rule.CONTROL
+    if name == marks.LINEAR_MAP:
+        return Rule.LINEAR_MAP
     if name == "optimization_barrier":
         return Rule.AS_HELD
     if name in primitives.MATMULS:
@@ -64,17 +66,14 @@ def rule_for(eqn: JaxprEqn, keep_matmuls: bool) -> Rule:
 
 def keeps_matmuls(eqn: JaxprEqn) -> bool:
     """Whether `eqn` belongs to a loss of xentjax's or to JAX's linear algebra."""
-    frames = frames_of(eqn)
-    caller = author(frames)
-    inside_jax = frames[: frames.index(caller)] if caller else frames
-    if any(os.path.basename(frame.file) == "linalg.py" for frame in inside_jax):
+    if marks.LOSS in scopes_of(eqn):
         return True
-    return caller is not None and caller.in_loss
+    return any(os.path.basename(frame.file) == "linalg.py" for frame in jax_frames(eqn))
 
 
 def is_fused_loss(eqn: JaxprEqn) -> bool:
     """Whether `eqn` is `linear_cross_entropy`, or a part that differentiation split from it."""
-    return eqn.primitive.name == "jit" and eqn.params["name"] == "_linear_cross_entropy"
+    return marks.FUSED_LOSS in scopes_of(eqn)
 
 
 def is_plain_matmul(eqn: JaxprEqn) -> bool:

@@ -11,17 +11,17 @@ from typing import Any, NamedTuple
 
 import jax
 import optax
+from jax.extend import source_info_util
 from jax.extend.core import Jaxpr, JaxprEqn
 
 from xentjax._programs.walker import variables
 
 _JAX = os.path.dirname(jax.__file__) + os.sep
-_HERE = os.path.dirname(__file__) + os.sep
 _XENTJAX = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _EXAMPLES = _XENTJAX + "examples" + os.sep
-_LOSSES = (_XENTJAX + "_losses" + os.sep, _XENTJAX + "_softmax" + os.sep)
 _PYTHON = (sysconfig.get_path("stdlib") + os.sep, "<frozen ")
 _LIBRARIES = (_JAX, _XENTJAX, os.path.dirname(optax.__file__) + os.sep)
+_SCOPE = type(source_info_util.new_name_stack("scope").stack[0])  # and not a transformation
 
 
 class Frame(NamedTuple):
@@ -44,10 +44,6 @@ class Frame(NamedTuple):
         return self.file.startswith(_XENTJAX) and not self.file.startswith(_EXAMPLES)
 
     @property
-    def in_loss(self) -> bool:
-        return self.file.startswith(_LOSSES)
-
-    @property
     def installed_path(self) -> str | None:
         """The file's path from the top of its library, or None if it is the user's own."""
         if self.file.startswith(_EXAMPLES):
@@ -68,11 +64,17 @@ def frames_of(eqn: JaxprEqn) -> list[Frame]:
     traceback = eqn.source_info.traceback
     if traceback is None:
         return []
-    return [
-        Frame(frame.file_name, frame.line_num, frame.function_name)
-        for frame in traceback.frames
-        if not frame.file_name.startswith(_HERE)
-    ]
+    return [Frame(f.file_name, f.line_num, f.function_name) for f in traceback.frames]
+
+
+def jax_frames(eqn: JaxprEqn) -> list[Frame]:
+    """The calls inside JAX that led to `eqn`. They tell which of its functions made it."""
+    return list(takewhile(lambda frame: author([frame]) is None, frames_of(eqn)))
+
+
+def scopes_of(eqn: JaxprEqn) -> tuple[str, ...]:
+    """The named scopes around `eqn`, marks included, outermost first, within its own jaxpr."""
+    return tuple(entry.name for entry in eqn.source_info.name_stack.stack if type(entry) is _SCOPE)
 
 
 def author(frames: list[Frame]) -> Frame | None:
@@ -84,12 +86,7 @@ def is_reduction_cast(eqn: JaxprEqn) -> bool:
     """Whether `eqn` is a cast that `jnp.sum` or one of its kin makes, and not the user."""
     if eqn.primitive.name != "convert_element_type":
         return False
-    for frame in frames_of(eqn):
-        if not frame.in_jax:
-            break
-        if frame.file.endswith(os.path.join("numpy", "reductions.py")):
-            return True
-    return False
+    return any(f.file.endswith(os.path.join("numpy", "reductions.py")) for f in jax_frames(eqn))
 
 
 @dataclass(frozen=True)
@@ -120,6 +117,10 @@ class Site:
             yield site
             site = site.scope.caller
 
+    def has_mark(self, mark: str) -> bool:
+        """Whether `mark` is on this equation, or on a call or a loop around it."""
+        return any(mark in scopes_of(site.eqn) for site in self.outwards())
+
     @cached_property
     def frames(self) -> list[Frame]:
         caller = self.scope.caller
@@ -138,9 +139,9 @@ class Site:
 
     @property
     def library_frame(self) -> Frame | None:
-        """The call inside a library, such as optax, that the user's line led to."""
+        """The call inside another library, such as optax, that the user's line led to."""
         frame = author(self.frames)
-        return frame if frame and frame.installed_path else None
+        return frame if frame and frame.installed_path and not frame.in_xentjax else None
 
     @cached_property
     def transposed(self) -> bool:

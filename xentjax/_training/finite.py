@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from xentjax._core import marks
 from xentjax._core.trees import PyTree, inexact_leaves
 from xentjax._training.numerics import widen
 
@@ -38,13 +39,14 @@ def all_finite(tree: PyTree, *, axis_name: AxisName = None) -> Array:
     return lax.psum((~finite).astype(jnp.int32), axis_name) == 0
 
 
+@marks.marked(marks.FINITE_CHECK)
 @jax.jit
 def _all(flags: list[Array]) -> Array:
     # XLA's CPU backend would copy a chain of `&`, or a plain reduction, into each kernel that reads
     # the result, and compile in a time quadratic in the leaves. It leaves a paired reduction alone.
     pair: Any = (jnp.stack(flags),) * 2
     pair = lax.reduce(pair, (True, True), _pairwise(lax.bitwise_and), [0])
-    return jnp.stack(pair).all()  # diagnose knows a guard by this last `all`
+    return jnp.stack(pair).all()
 
 
 @jax.jit

@@ -1,0 +1,50 @@
+"""The marks that one layer leaves in a traced program for another to read.
+
+A mark is a `jax.named_scope`. It stays on an equation under `grad`, `vmap` and `checkpoint`, and
+costs nothing at run time. On a jitted call it stands for all that the call does.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import ParamSpec, TypeVar
+
+import jax
+
+Params = ParamSpec("Params")
+Result = TypeVar("Result")
+
+PREFIX = "xentjax."
+
+# `autocast` leaves all of this as it was written.
+FULL_PRECISION = PREFIX + "full_precision"
+
+# A loss: `autocast` does not round its matmuls, and `diagnose` does not show its loops.
+LOSS = PREFIX + "loss"
+
+# A loss that holds an output layer, whose matmuls take half precision and give float32.
+FUSED_LOSS = PREFIX + "fused_loss"
+
+# A jitted call that gives NaN for each bad label. Its arguments are the labels, which of them are
+# live and, unless they are binary targets, the number of classes.
+LABEL_CHECK = PREFIX + "label_check"
+
+# A test for finite values. If it comes out false, a guard is about to drop a step.
+FINITE_CHECK = PREFIX + "finite_check"
+
+# Not a scope, but the name of a primitive: a linear function with a hand-written transpose. Its
+# parameters `forward` and `transposed` are the two directions.
+LINEAR_MAP = "xentjax_linear_map"
+
+
+def marked(mark: str) -> Callable[[Callable[Params, Result]], Callable[Params, Result]]:
+    """A decorator that leaves `mark` on all that a function does. Put it above `jax.jit`."""
+
+    def decorate(fun: Callable[Params, Result]) -> Callable[Params, Result]:
+        @functools.wraps(fun, updated=())
+        def wrapper(*args: Params.args, **kwargs: Params.kwargs) -> Result:
+            with jax.named_scope(mark):  # as a decorator itself, it would not be thread-safe
+                return fun(*args, **kwargs)
+
+        return wrapper
+
+    return decorate
