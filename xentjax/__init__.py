@@ -1,5 +1,8 @@
 """Cross-entropy losses, Adam and NaN diagnosis for half-precision training in JAX."""
 
+from xentjax._autocast.autocast import autocast, full_precision
+from xentjax._diagnose.diagnose import diagnose
+from xentjax._diagnose.report import Report
 from xentjax._losses.binary_cross_entropy import binary_cross_entropy
 from xentjax._losses.binary_focal_loss import binary_focal_loss
 from xentjax._losses.cross_entropy import cross_entropy
@@ -10,20 +13,17 @@ from xentjax._losses.linear_cross_entropy import linear_cross_entropy
 from xentjax._losses.logits_from_probabilities import logits_from_probabilities
 from xentjax._losses.soft_cross_entropy import soft_cross_entropy
 from xentjax._losses.total_weight import total_weight
-from xentjax._programs.autocast import autocast, full_precision
-from xentjax._programs.diagnose import diagnose
-from xentjax._programs.report import Report
+from xentjax._monitor.histogram import histogram
+from xentjax._monitor.nonfinite import find_nonfinite
+from xentjax._monitor.precision import precision_report
 from xentjax._training.adam import adam, adamw, scale_by_adam
 from xentjax._training.adam_settings import default_epsilon
 from xentjax._training.clipping import clip_by_global_norm
 from xentjax._training.compensation import compensate_rounding
 from xentjax._training.finite import all_finite
 from xentjax._training.guard import keep_if_applied, raise_if_stalled, skip_counts, skip_nonfinite
-from xentjax._training.histogram import histogram
 from xentjax._training.loss_scale import LossScale, scaled_value_and_grad
-from xentjax._training.nonfinite import find_nonfinite
 from xentjax._training.policy import Policy
-from xentjax._training.precision import precision_report
 
 __all__ = [
     "LossScale",

@@ -1,1 +1,1 @@
-"""Tools that read or rewrite a traced program."""
+"""The module path that pickled reports of version 0.1 refer to."""

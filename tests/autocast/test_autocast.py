@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from jax import lax
 
 import xentjax
-from tests.programs.lowering import MATMULS, dtypes_of, operand_dtypes
+from tests.autocast.lowering import MATMULS, dtypes_of, operand_dtypes
 
 FLOAT16 = xentjax.Policy.from_name("mixed_float16")
 BFLOAT16 = xentjax.Policy.from_name("mixed_bfloat16")

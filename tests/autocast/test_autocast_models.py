@@ -6,7 +6,7 @@ import pytest
 
 import xentjax
 from benchmarks.autocast_models import CLASSES, TASKS, final_losses
-from tests.programs.lowering import MATMULS, dtypes_of
+from tests.autocast.lowering import MATMULS, dtypes_of
 
 
 @pytest.mark.parametrize("name", TASKS)

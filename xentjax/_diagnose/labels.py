@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from xentjax._core import marks
-from xentjax._programs.sites import Site, scopes_of
+from xentjax._jaxpr.sites import Site
+from xentjax._jaxpr.sources import scopes_of
 
 
 class BadIndex(NamedTuple):

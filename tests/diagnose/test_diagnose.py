@@ -1,7 +1,9 @@
 """What `diagnose` accepts, what it leaves alone, and how its report reads."""
 
+import pickle
 import sys
 from functools import partial
+from pathlib import Path
 from types import SimpleNamespace
 
 import jax
@@ -174,3 +176,10 @@ def test_misuse_is_named():
         jax.jit(lambda x: xentjax.diagnose(jnp.log, x))(1.0)
     with pytest.raises(TypeError, match="concrete"):
         jax.jit(lambda: xentjax.diagnose(jnp.log, np.ones(2)))()
+
+
+def test_a_report_pickled_by_the_first_release_loads():
+    report = pickle.loads((Path(__file__).parent / "saved" / "report-0.1.pickle").read_bytes())
+    assert isinstance(report, xentjax.Report)
+    assert (report.ok, report.faults[0].cause, report.faults[0].line) == (False, "log", 3)
+    assert str(report).startswith("Log of zero")

@@ -11,10 +11,10 @@ import numpy as np
 from jax import Array
 
 from xentjax._core.trees import PyTree, has_dtype, named_leaves
+from xentjax._monitor.nonfinite import find_nonfinite
+from xentjax._monitor.precision_table import LeafPrecision, PrecisionReport
 from xentjax._training.loss_scale import LossScale, scaled_value_and_grad
-from xentjax._training.nonfinite import find_nonfinite
 from xentjax._training.policy import Policy
-from xentjax._training.precision_table import LeafPrecision, PrecisionReport
 
 Leaves = dict[str, LeafPrecision]
 

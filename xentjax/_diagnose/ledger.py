@@ -7,13 +7,14 @@ from typing import Any, Literal
 import numpy as np
 
 from xentjax._core import marks
-from xentjax._programs import inheritance, primitives
-from xentjax._programs.hints import hint_for
-from xentjax._programs.inheritance import Run
-from xentjax._programs.labels import BadIndex, bad_index
-from xentjax._programs.report import Operand, summarize
-from xentjax._programs.sites import Site
-from xentjax._programs.values import Hint, Value, aligned, compact, is_finite, is_inexact
+from xentjax._diagnose import inheritance
+from xentjax._diagnose.hints import hint_for
+from xentjax._diagnose.inheritance import Run
+from xentjax._diagnose.labels import BadIndex, bad_index
+from xentjax._diagnose.report import Operand, summarize
+from xentjax._diagnose.values import Hint, Value, aligned, compact, is_finite, is_inexact
+from xentjax._jaxpr import primitives
+from xentjax._jaxpr.sites import Site
 
 _MOVES = primitives.MOVES | primitives.REPEATS
 _SUMS = (primitives.ACCUMULATIONS | primitives.MATMULS) - {"cumlogsumexp"}

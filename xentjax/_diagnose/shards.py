@@ -13,8 +13,8 @@ import numpy as np
 from jax.extend.core import JaxprEqn
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
-from xentjax._programs.inheritance import Run
-from xentjax._programs.walker import bind
+from xentjax._diagnose.inheritance import Run
+from xentjax._jaxpr.walker import bind
 
 
 class Whole:

@@ -6,10 +6,10 @@ from dataclasses import replace
 import numpy as np
 
 from xentjax._core import marks
-from xentjax._programs.causes import explain, place, source_text
-from xentjax._programs.ledger import Ledger, Origin
-from xentjax._programs.report import Fault, Operand, some
-from xentjax._programs.sites import Site
+from xentjax._diagnose.causes import explain, place, source_text
+from xentjax._diagnose.ledger import Ledger, Origin
+from xentjax._diagnose.report import Fault, Operand, some
+from xentjax._jaxpr.sites import Site
 
 _MOST_CALLERS = 3
 _MOST_OPERANDS = 4

@@ -12,9 +12,9 @@ from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import JaxprEqn, jaxpr_as_fun
 from jax.interpreters import ad
 
-from xentjax._programs import walker
-from xentjax._programs.rules import dtype_of, is_float
-from xentjax._programs.walker import Program
+from xentjax._autocast.rules import dtype_of, is_float
+from xentjax._jaxpr import walker
+from xentjax._jaxpr.walker import Program
 
 # Evaluates a program in mixed precision, for arguments and the results' dtypes.
 Replay = Callable[[Program, Sequence[Any], Sequence[Any]], list[Any]]

@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 
 from xentjax._core.dtypes import is_half
-from xentjax._programs import primitives
-from xentjax._programs.sites import Site, jax_frames
-from xentjax._programs.values import Hint, Value, is_inexact
+from xentjax._diagnose.values import Hint, Value, is_inexact
+from xentjax._jaxpr import primitives
+from xentjax._jaxpr.sites import Site
+from xentjax._jaxpr.sources import jax_frames
 
 # A zero that goes into one of these comes out as a zero.
 _KEEP_ZEROS = primitives.REPEATS | {

@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from xentjax._autocast.rewriter import Rewriter
 from xentjax._core import marks
 from xentjax._core.dtypes import is_half
-from xentjax._programs.arguments import parts, rebuilt, variables_in, with_visible_variables
-from xentjax._programs.rewriter import Rewriter
+from xentjax._jaxpr.arguments import parts, rebuilt, variables_in, with_visible_variables
 from xentjax._training.policy import Policy
 
 Params = ParamSpec("Params")

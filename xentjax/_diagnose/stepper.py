@@ -11,13 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import JaxprEqn
 
-from xentjax._programs import walker
-from xentjax._programs.labels import is_label_check
-from xentjax._programs.ledger import Ledger
-from xentjax._programs.shards import Shards, Whole
-from xentjax._programs.sites import Scope, Site
-from xentjax._programs.values import Value, aligned, compact, is_finite
-from xentjax._programs.walker import Program
+from xentjax._diagnose.labels import is_label_check
+from xentjax._diagnose.ledger import Ledger
+from xentjax._diagnose.shards import Shards, Whole
+from xentjax._diagnose.values import Value, aligned, compact, is_finite
+from xentjax._jaxpr import walker
+from xentjax._jaxpr.sites import Scope, Site
+from xentjax._jaxpr.walker import Program
 
 # These change an array's type or its place, and none of its entries.
 _IDENTITIES = {"pvary", "stage", "device_put", "new_ref", "freeze"}

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from xentjax._programs.sites import Site
+from xentjax._jaxpr.sites import Site
 
 _LARGE = 2**20  # from here on, compiling a test costs less than running NumPy's
 

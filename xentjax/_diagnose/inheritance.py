@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from xentjax._programs.values import Value, aligned, is_inexact, placed_like
+from xentjax._diagnose.values import Value, aligned, is_inexact, placed_like
 
 Run = Callable[..., Sequence[Any]]
 

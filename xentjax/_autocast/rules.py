@@ -13,8 +13,8 @@ import numpy as np
 from jax.extend.core import Jaxpr, JaxprEqn, Literal
 
 from xentjax._core import marks
-from xentjax._programs import primitives, walker
-from xentjax._programs.sites import is_reduction_cast, jax_frames, scopes_of
+from xentjax._jaxpr import primitives, walker
+from xentjax._jaxpr.sources import is_reduction_cast, jax_frames, scopes_of
 
 _CHEAP = primitives.MOVES | primitives.PICKS | primitives.EXTREMES
 _WIDE = primitives.ARITHMETIC | primitives.ACCUMULATIONS | primitives.LINEAR_ALGEBRA

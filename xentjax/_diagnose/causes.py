@@ -9,10 +9,11 @@ import numpy as np
 
 from xentjax._core import marks
 from xentjax._core.dtypes import is_half
-from xentjax._programs import primitives
-from xentjax._programs.ledger import Origin
-from xentjax._programs.sites import Site, is_reduction_cast
-from xentjax._programs.values import Hint
+from xentjax._diagnose.ledger import Origin
+from xentjax._diagnose.values import Hint
+from xentjax._jaxpr import primitives
+from xentjax._jaxpr.sites import Site
+from xentjax._jaxpr.sources import is_reduction_cast
 
 _LOGS = {"log": 0, "log2": 0, "log1p": -1}  # and where each one's domain ends
 _POWERS = {"sqrt", "rsqrt", "pow", "integer_pow"}

@@ -13,9 +13,10 @@ import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 
-from xentjax._programs import derivatives, rules, walker
-from xentjax._programs.rules import Rule, dtype_of, is_adjustable
-from xentjax._programs.walker import Program
+from xentjax._autocast import derivatives, rules
+from xentjax._autocast.rules import Rule, dtype_of, is_adjustable
+from xentjax._jaxpr import walker
+from xentjax._jaxpr.walker import Program
 
 _FLOAT32 = np.dtype(np.float32)
 

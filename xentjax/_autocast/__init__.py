@@ -1,0 +1,1 @@
+"""Mixed precision, by rewriting a traced program."""

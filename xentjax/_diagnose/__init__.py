@@ -1,0 +1,1 @@
+"""The search for where a NaN is born, its causes, and the report."""

@@ -1,0 +1,92 @@
+"""Where an equation comes from: its lines of Python, and its named scopes."""
+
+import os
+import sys
+import sysconfig
+from itertools import takewhile
+from typing import Any, NamedTuple
+
+import jax
+import optax
+from jax.extend import source_info_util
+from jax.extend.core import JaxprEqn
+
+_JAX = os.path.dirname(jax.__file__) + os.sep
+_XENTJAX = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_EXAMPLES = _XENTJAX + "examples" + os.sep
+_PYTHON = (sysconfig.get_path("stdlib") + os.sep, "<frozen ")
+_LIBRARIES = (_JAX, _XENTJAX, os.path.dirname(optax.__file__) + os.sep)
+_SCOPE = type(source_info_util.new_name_stack("scope").stack[0])  # and not a transformation
+
+
+class Frame(NamedTuple):
+    file: str
+    line: int
+    function: str
+
+    def __str__(self) -> str:
+        """`file:line`. A notebook's cells go by their numbers, as they do in its tracebacks."""
+        shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
+        name_of = getattr(getattr(shell, "compile", None), "format_code_name", lambda file: None)
+        return f"{' '.join(name_of(self.file) or [self.file])}:{self.line}"
+
+    @property
+    def in_jax(self) -> bool:
+        return self.file.startswith(_JAX)
+
+    @property
+    def in_xentjax(self) -> bool:
+        return self.file.startswith(_XENTJAX) and not self.file.startswith(_EXAMPLES)
+
+    @property
+    def installed_path(self) -> str | None:
+        """The file's path from the top of its library, or None if it is the user's own."""
+        if self.file.startswith(_EXAMPLES):
+            return None
+        for library in _LIBRARIES:
+            if self.file.startswith(library):
+                return os.path.relpath(self.file, os.path.dirname(library[:-1]))
+        for folder in ("site-packages", "dist-packages"):
+            if os.sep + folder + os.sep in self.file:
+                return self.file.rpartition(folder + os.sep)[2]
+        if self.file.startswith(_PYTHON):
+            return os.path.basename(self.file)
+        return None
+
+
+def frames_of(eqn: JaxprEqn) -> list[Frame]:
+    """The Python calls that led to `eqn`, innermost first, back to the start of its trace."""
+    traceback = eqn.source_info.traceback
+    if traceback is None:
+        return []
+    return [Frame(f.file_name, f.line_num, f.function_name) for f in traceback.frames]
+
+
+def jax_frames(eqn: JaxprEqn) -> list[Frame]:
+    """The calls inside JAX that led to `eqn`. They tell which of its functions made it."""
+    return list(takewhile(lambda frame: author([frame]) is None, frames_of(eqn)))
+
+
+def scopes_of(eqn: JaxprEqn) -> tuple[str, ...]:
+    """The named scopes around `eqn`, marks included, outermost first, within its own jaxpr."""
+    return tuple(entry.name for entry in eqn.source_info.name_stack.stack if type(entry) is _SCOPE)
+
+
+def author(frames: list[Frame]) -> Frame | None:
+    """The frame that called into JAX."""
+    return next((f for f in frames if not (f.in_jax or f.file.startswith("<frozen "))), None)
+
+
+def is_reduction_cast(eqn: JaxprEqn) -> bool:
+    """Whether `eqn` is a cast that `jnp.sum` or one of its kin makes, and not the user."""
+    if eqn.primitive.name != "convert_element_type":
+        return False
+    return any(f.file.endswith(os.path.join("numpy", "reductions.py")) for f in jax_frames(eqn))
+
+
+def instructions_of(eqn: JaxprEqn) -> list[tuple[Any, int]]:
+    """The instructions outside JAX that led to `eqn`. Unlike lines, they tell `f(g(x))` apart."""
+    if eqn.source_info.traceback is None:
+        return []
+    pairs = zip(*eqn.source_info.traceback.raw_frames(), strict=True)
+    return [(code, offset) for code, offset in pairs if not code.co_filename.startswith(_JAX)]
