@@ -15,12 +15,9 @@ from xentjax._diagnose.labels import is_label_check
 from xentjax._diagnose.ledger import Ledger
 from xentjax._diagnose.shards import Shards, Whole
 from xentjax._diagnose.values import Value, aligned, compact, is_finite
-from xentjax._jaxpr import walker
+from xentjax._jaxpr import primitives, walker
 from xentjax._jaxpr.sites import Scope, Site
 from xentjax._jaxpr.walker import Program
-
-# These change an array's type or its place, and none of its entries.
-_IDENTITIES = {"pvary", "stage", "device_put", "new_ref", "freeze"}
 
 
 @dataclass(frozen=True)
@@ -68,7 +65,7 @@ class Stepper:
                 return self._cond(site, operands)
             case "shard_map":
                 return self._shard_map(site, operands)
-            case name if name in _IDENTITIES:
+            case name if name in primitives.IDENTITIES:
                 return [replace(operand) for operand in operands]
         if (callee := walker.callee(site.eqn)) is not None and not is_label_check(site):
             return self.run(callee, operands, site)

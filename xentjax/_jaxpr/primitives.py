@@ -18,7 +18,12 @@ ARITHMETIC = _names(
 # The same, but each entry of the result is one of those entries, give or take its sign.
 PICKS = _names("max min clamp neg abs")
 
-ELEMENTWISE = ARITHMETIC | PICKS | _names("convert_element_type reduce_precision floor ceil round")
+CASTS = _names("convert_element_type reduce_precision")
+
+ELEMENTWISE = ARITHMETIC | PICKS | CASTS | _names("floor ceil round")
+
+# These change an array's type or its place, and none of its entries.
+IDENTITIES = _names("pvary stage device_put new_ref freeze")
 
 # Each entry of the result is a copy of an entry, chosen without looking at floating-point values.
 MOVES = _names(

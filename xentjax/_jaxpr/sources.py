@@ -69,7 +69,14 @@ def jax_frames(eqn: JaxprEqn) -> list[Frame]:
 
 def scopes_of(eqn: JaxprEqn) -> tuple[str, ...]:
     """The named scopes around `eqn`, marks included, outermost first, within its own jaxpr."""
-    return tuple(entry.name for entry in eqn.source_info.name_stack.stack if type(entry) is _SCOPE)
+    stack = eqn.source_info.name_stack.stack
+    names = tuple(entry.name for entry in stack if type(entry) is _SCOPE)
+    # The backward pass of a `checkpoint` or a custom rule has twice those that were under `grad`.
+    start = next((i for i, entry in enumerate(stack) if type(entry) is not _SCOPE), 0)
+    for end in range(len(names), start, -1):
+        if names[start:end] == names[end : 2 * end - start]:
+            return names[:start] + names[end:]
+    return names
 
 
 def author(frames: list[Frame]) -> Frame | None:

@@ -99,6 +99,20 @@ def callee(eqn: JaxprEqn) -> Program | None:
     return eqn.params.get(_CALLS.get(eqn.primitive.name, ""))
 
 
+def bodies(eqn: JaxprEqn) -> list[tuple[Program, list[Any]]]:
+    """The programs that a call, a loop or a branch runs, each with the operands that it gets."""
+    params, operands = eqn.params, list(eqn.invars)
+    match eqn.primitive.name:
+        case "scan" | "shard_map":
+            return [(params["jaxpr"], operands)]
+        case "cond":
+            return [(branch, operands[1:]) for branch in params["branches"]]
+        case "while":
+            test, body, carry = while_operands(eqn, operands)
+            return [(params["cond_jaxpr"], test + carry), (params["body_jaxpr"], body + carry)]
+    return [] if (program := callee(eqn)) is None else [(program, operands)]
+
+
 def scan_operands(eqn: JaxprEqn, operands: Sequence[T]) -> tuple[list[T], list[T], list[T]]:
     """The operands of a scan, as its constants, its carry and what it scans over."""
     if "ft_in" in eqn.params:
