@@ -11,7 +11,7 @@ import numpy as np
 from xentjax._autocast.rewriter import Rewriter
 from xentjax._core import marks
 from xentjax._core.dtypes import is_half
-from xentjax._jaxpr.arguments import parts, rebuilt, variables_in, with_visible_variables
+from xentjax._core.variables import parts, variables_in, with_visible_variables, working_copy
 from xentjax._training.policy import Policy
 
 Params = ParamSpec("Params")
@@ -100,12 +100,12 @@ def _call(
 ) -> Any:
     """Trace `fun` with its arguments closed over, so that none has to be declared static."""
     given = [with_visible_variables(fun), *args, *kwargs.values()]
-    variables = variables_in(given)
+    variables = variables_in(*given)
     traced: dict[str, Any] = {}
 
     def arrays() -> list[Any]:
         copies: dict[int, Any] = {}
-        own = [rebuilt(x, lambda leaf: leaf, copies) if variables_in(x) else x for x in given]
+        own = [working_copy(x, copies) for x in given]
         objects = [copy for copy, x in zip(own, given, strict=True) if copy is not x]
         before = parts(objects)
         positional, named = own[1 : 1 + len(args)], own[1 + len(args) :]

@@ -12,12 +12,12 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 
 from xentjax._core.trees import path_name
+from xentjax._core.variables import rebuilt, variables_in, with_visible_variables
 from xentjax._diagnose.faults import faults_of
 from xentjax._diagnose.report import Report, some
 from xentjax._diagnose.stepper import Stepper
 from xentjax._diagnose.values import Value, is_finite
 from xentjax._jaxpr import walker
-from xentjax._jaxpr.arguments import rebuilt, variables_in, with_visible_variables
 
 _ANNOUNCEMENTS = {"debug_print", "debug_callback", "io_callback", "check"}
 

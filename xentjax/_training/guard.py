@@ -121,7 +121,8 @@ def keep_if_applied(opt_state: PyTree, new: Tree, old: Tree) -> Tree:
     """`new` if the guard applied the last step, and `old` if it skipped it.
 
     Use this for what the forward pass changes, such as BatchNorm's running statistics, which a
-    bad batch ruins whether or not the optimizer steps.
+    bad batch ruins whether or not the optimizer steps. For Flax NNX objects that it is given,
+    `scaled_value_and_grad` sees to that by itself.
 
     Args:
         opt_state: The optimizer's state after the step, as for `skip_counts`.

@@ -11,7 +11,9 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from xentjax._core.trees import PyTree, inert_zeros, is_inexact, map_inexact
+from xentjax._core.variables import distinct_leaves
 from xentjax._training.finite import AxisName, all_finite
+from xentjax._training.model_state import Call
 from xentjax._training.numerics import widen
 
 _NEVER = 2**31 - 1
@@ -111,8 +113,9 @@ def scaled_value_and_grad(
     The gradients are `grad(scale × fun) / scale`. If they overflow they are returned as they
     are, with a smaller scale for the next step; `skip_nonfinite` then drops this one.
 
-    `params` may be a Flax NNX module. As under `jax.grad`, `fun` then works on a copy: return what
-    it changes (batch statistics, dropout's counter) in `aux`, and apply that with `nnx.update`.
+    `params` and the other arguments may be Flax NNX objects. What `fun` changes in their variables,
+    parameters aside, is written back. If the loss or a gradient is not finite, only random state
+    is: BatchNorm's statistics keep their old values, and dropout still draws a new mask next time.
 
     Args:
         fun: `fun(params, *args, **kwargs)` returns a scalar loss, or `(loss, aux)`.
@@ -145,19 +148,21 @@ def scaled_value_and_grad(
                 f"The first argument must be a LossScale, not {type(scale).__name__}. Call "
                 "scaled_value_and_grad(fun)(scale, params, *args), with policy.loss_scale()."
             )
-        leaves, structure = jax.tree.flatten(params)
+        call, leaves = Call(fun, params, args, kwargs), distinct_leaves(params)
 
         def scaled_loss(trained: dict[int, Array]) -> tuple[Array, Any]:
-            merged = [trained.get(i, leaf) for i, leaf in enumerate(leaves)]
-            value = fun(jax.tree.unflatten(structure, merged), *args, **kwargs)
-            return scale.scale(_loss_in(value, has_aux)), value
+            value, changes = call.run([trained.get(i, leaf) for i, leaf in enumerate(leaves)])
+            return scale.scale(_loss_in(value, has_aux)), (value, changes)
 
         trained = {i: leaf for i, leaf in enumerate(leaves) if is_inexact(leaf)}
-        scaled, value = jax.grad(scaled_loss, has_aux=True)(trained)
+        scaled, (value, changes) = jax.grad(scaled_loss, has_aux=True)(trained)
         unscaled = scale.unscale(scaled)
         grads = [unscaled[i] if i in trained else inert_zeros(x) for i, x in enumerate(leaves)]
         finite = all_finite(unscaled, axis_name=axis_name)
-        return value, jax.tree.unflatten(structure, grads), scale.adjust(finite)
+        if changes:
+            loss_is_finite = all_finite(_loss_in(value, has_aux), axis_name=axis_name)
+            call.write_back(changes, finite & loss_is_finite)
+        return value, call.like_params(grads, {}), scale.adjust(finite)
 
     return value_and_grad
 

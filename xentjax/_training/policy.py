@@ -11,6 +11,7 @@ from jax.typing import DTypeLike
 from xentjax._core.dtypes import is_floating
 from xentjax._core.trees import has_dtype
 from xentjax._training.loss_scale import LossScale
+from xentjax._training.model_state import warn_if_copy_loses_state
 
 Tree = TypeVar("Tree")
 
@@ -80,7 +81,12 @@ class Policy:
         return _cast(tree, self.param_dtype)
 
     def cast_to_compute(self, tree: Tree) -> Tree:
-        """`tree` with its floating-point arrays in `compute_dtype`."""
+        """`tree` with its floating-point arrays in `compute_dtype`.
+
+        The result is a copy. For a Flax NNX model whose forward pass changes it, as BatchNorm's
+        and dropout's do, this warns that the changes would be lost: use `autocast` instead.
+        """
+        warn_if_copy_loses_state(tree)
         return _cast(tree, self.compute_dtype)
 
     def cast_to_output(self, tree: Tree) -> Tree:
