@@ -1,8 +1,11 @@
 import os
+from typing import NamedTuple
 
 import jax
 import pytest
 from hypothesis import HealthCheck, settings
+
+from xentjax._cli import main
 
 # Leave a GPU's memory to the other test workers, and give the sharding tests a mesh.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -30,3 +33,30 @@ def strict():
     """No implicit promotion of dtypes or ranks, as careful users configure JAX."""
     with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
         yield
+
+
+class Outcome(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+    def refused(self, *phrases):
+        """Whether the command gave up with one line that holds each phrase."""
+        return (
+            self.status == 2 and self.err.count("\n") == 1 and all(p in self.err for p in phrases)
+        )
+
+
+@pytest.fixture
+def command(capfd):
+    """Runs `xentjax ARGS...` in this process."""
+
+    def run(*args):
+        capfd.readouterr()
+        try:
+            status = main([str(arg) for arg in args])
+        except SystemExit as stop:
+            status = stop.code
+        return Outcome(status, *capfd.readouterr())
+
+    return run

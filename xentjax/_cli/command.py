@@ -5,7 +5,7 @@ import signal
 from collections.abc import Sequence
 from typing import NoReturn
 
-from xentjax._cli import check, unet
+from xentjax._cli import check, selftest, unet
 from xentjax._cli.messages import complain, how_to_install_extra, installed_version
 
 _EXTRA_MODULES = {
@@ -53,7 +53,7 @@ def _parser() -> argparse.ArgumentParser:
         "--version", action="version", version=f"xentjax {installed_version() or '(checkout)'}"
     )
     commands = parser.add_subparsers(required=True)
-    for name, module in (("unet", unet), ("check", check)):
+    for name, module in (("unet", unet), ("check", check), ("selftest", selftest)):
         command = commands.add_parser(
             name, help=module.SUMMARY, description=module.DESCRIPTION, allow_abbrev=False
         )
