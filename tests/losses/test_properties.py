@@ -160,7 +160,7 @@ def test_new_values_do_not_retrace(monkeypatch):
 
     chex.clear_trace_counter()
     monkeypatch.setattr(
-        cross_entropy, "formula", chex.assert_max_traces(cross_entropy.formula, n=1)
+        cross_entropy, "loss_from", chex.assert_max_traces(cross_entropy.loss_from, n=1)
     )
     for seed in range(3):
         logits, labels, where = batch((2, 4, 7), seed)

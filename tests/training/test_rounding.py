@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 from tests.training.oracle import HALVES, f64
-from xentjax._core.rounding import dither, overflow_as, round_to, store_as
 from xentjax._training.numerics import hypot
+from xentjax._training.rounding import dither, store_as
+from xentjax._xla.rounding import overflow_as, round_to
 
 pytestmark = pytest.mark.filterwarnings("ignore:overflow encountered in cast")
 

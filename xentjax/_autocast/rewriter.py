@@ -17,6 +17,7 @@ from xentjax._autocast import derivatives, rules
 from xentjax._autocast.rules import Rule, dtype_of, is_adjustable
 from xentjax._jaxpr import walker
 from xentjax._jaxpr.walker import Program
+from xentjax._xla import prevent
 
 _FLOAT32 = np.dtype(np.float32)
 
@@ -186,8 +187,7 @@ def _unrounded_product(eqn: JaxprEqn, left: Any, right: Any) -> list[Any]:
     """The `dot_general` of half-precision operands, with the float32 result it was traced with."""
     (summed, right_summed), (batch, right_batch) = eqn.params["dimension_numbers"]
     free = [axis for axis in range(left.ndim) if axis not in (*batch, *summed)]
-    # jax 0.10's CPU backend fails if it folds a transposition of `left` into a bfloat16 matmul.
-    left = jax.lax.optimization_barrier(jax.lax.transpose(left, (*batch, *free, *summed)))
+    left = prevent.folded_transpose(jax.lax.transpose(left, (*batch, *free, *summed)))
     axes = tuple(range(left.ndim))
     numbers = (axes[len(batch) + len(free) :], right_summed), (axes[: len(batch)], right_batch)
     return walker.bind(eqn, [left, right], dimension_numbers=numbers, precision=None)

@@ -1,1 +1,1 @@
-"""Dtypes, rounding, argument checks and tree helpers that every layer shares."""
+"""What every layer uses: dtypes, trees, meshes, and the marks that layers leave in a jaxpr."""

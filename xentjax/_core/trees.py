@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.typing import DTypeLike
 
 PyTree: TypeAlias = Any
 
@@ -47,14 +46,6 @@ def map_unzipped(
     columns = [[None] * len(leaves) if t is None else structure.flatten_up_to(t) for t in others]
     rows = [fun(*row) for row in zip(leaves, *columns, strict=True)]
     return tuple(structure.unflatten([row[i] for row in rows]) for i in range(outputs))
-
-
-def zeros_like(leaf: Any, dtype: DTypeLike) -> Array:
-    """Zeros with the shape and the sharding of `leaf`."""
-    if not isinstance(leaf, jax.core.Tracer):
-        return jnp.zeros_like(leaf, dtype)
-    # Under jit, sharding spreads along data dependencies, and a constant would be replicated.
-    return (jnp.isnan(leaf) & jnp.isinf(leaf)).astype(dtype)
 
 
 def inert_zeros(leaf: Any) -> Array | None:

@@ -3,11 +3,15 @@
 import jax
 from jax.typing import ArrayLike
 
-from xentjax._core import arguments, marks
-from xentjax._core.arguments import Checked, Data, Reduction, Shape
-from xentjax._core.arithmetic import weigh
-from xentjax._core.examples import Examples
-from xentjax._losses.sigmoid import binary_loss, check_binary, sigmoid_losses
+from xentjax._core import marks
+from xentjax._losses.options import arguments
+from xentjax._losses.options.arguments import Checked, Data, Reduction, Shape
+from xentjax._losses.options.binary import check_binary, elementwise, read
+from xentjax._losses.options.examples import Examples
+from xentjax._losses.options.labels import poison
+from xentjax._losses.sigmoid import sigmoid_losses
+from xentjax._softmax.arithmetic import weigh
+from xentjax._softmax.logits import along
 
 
 def binary_cross_entropy(
@@ -51,7 +55,7 @@ def binary_cross_entropy(
     )
     smoothing = arguments.check_number("label_smoothing", label_smoothing, at_most=1, off=0)
     pos_weight = _check_pos_weight(pos_weight, logits.shape)
-    return _binary_cross_entropy(logits, targets, examples, pos_weight, smoothing)
+    return _binary_cross_entropy(logits, examples, targets, pos_weight, smoothing)
 
 
 def _check_pos_weight(value: Data | None, shape: Shape) -> Checked:
@@ -59,20 +63,23 @@ def _check_pos_weight(value: Data | None, shape: Shape) -> Checked:
         return None
     weight = arguments.as_array("pos_weight", value)
     if weight.ndim == 1 and weight.shape == shape[-1:]:
-        return arguments.along(weight, len(shape) - 1, len(shape))
+        return along(weight, len(shape) - 1, len(shape))
     return arguments.check_per_example("pos_weight", weight, shape)
 
 
 @marks.marked(marks.LOSS)
 @jax.jit
+@elementwise
 def _binary_cross_entropy(
     logits: jax.Array,
-    targets: jax.Array,
     examples: Examples,
+    targets: jax.Array,
     pos_weight: jax.Array | None,
     smoothing: jax.Array | None,
 ) -> jax.Array:
-    return binary_loss(formula, logits, targets, examples, pos_weight, smoothing)
+    live = examples.live(targets)
+    losses = formula(*read(logits, targets, live, pos_weight, smoothing))
+    return examples.reduce(poison(losses, targets, live, None), live)
 
 
 def formula(

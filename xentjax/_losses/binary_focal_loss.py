@@ -3,13 +3,16 @@
 import jax
 from jax.typing import ArrayLike
 
-from xentjax._core import arguments, marks
-from xentjax._core.arguments import Data, Reduction
-from xentjax._core.arithmetic import weigh
-from xentjax._core.examples import Examples
+from xentjax._core import marks
 from xentjax._losses.binary_cross_entropy import formula
 from xentjax._losses.focal_loss import focus
-from xentjax._losses.sigmoid import binary_loss, check_binary, sigmoids
+from xentjax._losses.options import arguments
+from xentjax._losses.options.arguments import Data, Reduction
+from xentjax._losses.options.binary import check_binary, elementwise, read
+from xentjax._losses.options.examples import Examples
+from xentjax._losses.options.labels import poison
+from xentjax._losses.sigmoid import sigmoids
+from xentjax._softmax.arithmetic import weigh
 
 
 def binary_focal_loss(
@@ -47,22 +50,23 @@ def binary_focal_loss(
     )
     gamma = arguments.check_number("gamma", gamma)
     alpha = None if alpha is None else arguments.check_number("alpha", alpha, at_most=1)
-    return _binary_focal_loss(logits, targets, examples, gamma, alpha)
+    return _binary_focal_loss(logits, examples, targets, gamma, alpha)
 
 
 @marks.marked(marks.LOSS)
 @jax.jit
+@elementwise
 def _binary_focal_loss(
     logits: jax.Array,
-    targets: jax.Array,
     examples: Examples,
+    targets: jax.Array,
     gamma: jax.Array,
     alpha: jax.Array | None,
 ) -> jax.Array:
-    return binary_loss(_formula, logits, targets, examples, gamma, alpha)
-
-
-def _formula(x: jax.Array, t: jax.Array, gamma: jax.Array, alpha: jax.Array | None) -> jax.Array:
+    live = examples.live(targets)
+    x, t, gamma, alpha = read(logits, targets, live, gamma, alpha)
     yes, no = sigmoids(x)
     losses = focus(formula(x, t), t * no + (1 - t) * yes, gamma)
-    return losses if alpha is None else weigh(alpha * t + (1 - alpha) * (1 - t), losses)
+    if alpha is not None:
+        losses = weigh(alpha * t + (1 - alpha) * (1 - t), losses)
+    return examples.reduce(poison(losses, targets, live, None), live)

@@ -1,17 +1,17 @@
 """Softmax cross-entropy with one label per example."""
 
-import functools
 from collections.abc import Hashable
 
 import jax
 from jax.typing import ArrayLike
 
-from xentjax._core import arguments, marks
-from xentjax._core.arguments import Data, Reduction
-from xentjax._core.arithmetic import weigh
-from xentjax._core.examples import Examples
-from xentjax._core.labels import check_label_shape
-from xentjax._losses.softmax import Softmax, count_classes, labelled_loss, on_any_mesh
+from xentjax._core import marks
+from xentjax._losses.options import arguments
+from xentjax._losses.options.arguments import Data, Reduction
+from xentjax._losses.options.examples import Examples
+from xentjax._losses.options.labels import check_label_shape, poison
+from xentjax._losses.options.softmax import Softmax, count_classes, on_any_mesh
+from xentjax._softmax.arithmetic import weigh
 from xentjax._softmax.statistics import Statistics, statistics
 
 
@@ -98,20 +98,18 @@ def cross_entropy(
 def _cross_entropy(
     logits: jax.Array, examples: Examples, softmax: Softmax, labels: jax.Array
 ) -> jax.Array:
-    return labelled_loss(
-        functools.partial(formula, softmax),
-        lambda live, ids: statistics(softmax.read(logits, live, labels=ids)),
-        labels,
-        count_classes(logits.shape[softmax.axis], softmax.axis_name),
-        examples,
-        softmax,
-    )
+    live = examples.live(labels)
+    stats = statistics(softmax.read(logits, live, labels=labels))
+    return loss_from(stats, examples, softmax, labels, logits.shape[softmax.axis])
 
 
-def formula(softmax: Softmax, known: Statistics, class_weight: jax.Array | None) -> jax.Array:
-    """Each example's cross-entropy."""
-    losses = known.label_loss
-    assert losses is not None
-    return softmax.regularize(
-        losses if class_weight is None else weigh(class_weight, losses), known, class_weight
-    )
+def loss_from(
+    stats: Statistics, examples: Examples, softmax: Softmax, labels: jax.Array, classes: int
+) -> jax.Array:
+    """The formula and the reduction, given the statistics and this device's number of classes."""
+    live, stats = examples.live(labels), stats.per_example(softmax.axis)
+    assert stats.label_loss is not None
+    weight = softmax.weight_of(labels, stats.top.dtype)
+    losses = softmax.regularize(weigh(weight, stats.label_loss), stats, weight)
+    losses = poison(losses, labels, live, count_classes(classes, softmax.axis_name))
+    return examples.reduce(losses, live, weight)

@@ -6,17 +6,18 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from xentjax._core import arguments, marks, meshes
-from xentjax._core.arguments import Data, Reduction
-from xentjax._core.arithmetic import divide, keep
+from xentjax._core import marks, meshes
 from xentjax._core.dtypes import accumulation_dtype
-from xentjax._core.examples import Examples
-from xentjax._core.labels import check_label_shape, poison
-from xentjax._core.sums import sum_over
+from xentjax._losses.options import arguments
+from xentjax._losses.options.arguments import Data, Reduction
+from xentjax._losses.options.examples import Examples
+from xentjax._losses.options.labels import check_label_shape, validity
+from xentjax._losses.options.softmax import Softmax
 from xentjax._losses.sigmoid import sigmoids
-from xentjax._losses.softmax import Softmax
+from xentjax._softmax.arithmetic import divide, keep
 from xentjax._softmax.logits import Logits
 from xentjax._softmax.overlaps import overlaps, sum_over_pixels
+from xentjax._xla.sums import driftless_sum
 
 
 def dice_loss(
@@ -80,7 +81,7 @@ def dice_loss(
 def _dice_loss(
     logits: jax.Array, labels: jax.Array, pixels: Examples, softmax: Softmax, *options: jax.Array
 ) -> jax.Array:
-    spec = meshes.spec_of(logits)[: pixels.reduction == "none"]
+    spec = pixels.result_spec(meshes.spec_of(logits)[:1])  # one loss for each image
     softmax = softmax.sharded_like(logits, softmax.axis)
     return meshes.left_to_compiler(_reduced, spec, logits, labels, pixels, softmax, *options)
 
@@ -95,9 +96,7 @@ def _reduced(
 ) -> jax.Array:
     dtype, channels = accumulation_dtype(logits.dtype), logits.shape[softmax.axis]
     live, over_pixels = pixels.live(labels), tuple(range(1, labels.ndim))
-    recipe = softmax.read(
-        logits, live, labels=jnp.expand_dims(labels.astype(jnp.int32), softmax.axis)
-    )
+    recipe = softmax.read(logits, live, labels=labels)
     overlap, error = overlaps(recipe) if channels > 1 else _sigmoid_overlaps(recipe)
     per_class = _share(error, 2 * overlap + smooth.astype(dtype))
 
@@ -106,7 +105,8 @@ def _reduced(
         weights *= softmax.class_weights.astype(dtype)
     losses = jnp.sum(per_class * weights[None], 1) / jnp.where(weights.any(), weights.sum(), 1)
     # One bad label makes its image's loss NaN.
-    losses *= 1 + sum_over(poison(labels, live, max(channels, 2)) - 1, over_pixels).astype(dtype)
+    nan_if_bad = validity(labels, live, max(channels, 2)) - 1
+    losses *= 1 + driftless_sum(nan_if_bad, over_pixels).astype(dtype)
 
     has_pixels = (
         None if live is None else jnp.any(jnp.broadcast_to(live, labels.shape), over_pixels)

@@ -6,13 +6,14 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from xentjax._core import arguments, marks
-from xentjax._core.arguments import Data, Reduction
-from xentjax._core.arithmetic import divide, weigh
-from xentjax._core.examples import Examples
-from xentjax._core.labels import check_label_shape
-from xentjax._losses.softmax import Softmax, labelled_loss, on_any_mesh
-from xentjax._softmax.statistics import Statistics, statistics
+from xentjax._core import marks
+from xentjax._losses.options import arguments
+from xentjax._losses.options.arguments import Data, Reduction
+from xentjax._losses.options.examples import Examples
+from xentjax._losses.options.labels import check_label_shape, poison
+from xentjax._losses.options.softmax import Softmax, on_any_mesh
+from xentjax._softmax.arithmetic import divide, weigh
+from xentjax._softmax.statistics import statistics
 
 
 def focal_loss(
@@ -62,22 +63,16 @@ def focal_loss(
 def _focal_loss(
     logits: jax.Array, examples: Examples, softmax: Softmax, labels: jax.Array, gamma: jax.Array
 ) -> jax.Array:
-    def formula(known: Statistics, class_weight: jax.Array | None) -> jax.Array:
-        losses = known.label_loss
-        assert losses is not None
-        # expm1 keeps the digits of a small miss, and exp those of a large one's slope.
-        miss = jnp.where(losses < 1, -jnp.expm1(-losses), 1 - jnp.exp(-losses))
-        losses = focus(losses, miss, gamma.astype(losses.dtype))
-        return losses if class_weight is None else weigh(class_weight, losses)
-
-    return labelled_loss(
-        formula,
-        lambda live, ids: statistics(softmax.read(logits, live, labels=ids)),
-        labels,
-        logits.shape[softmax.axis],
-        examples,
-        softmax,
-    )
+    live = examples.live(labels)
+    stats = statistics(softmax.read(logits, live, labels=labels)).per_example(softmax.axis)
+    losses = stats.label_loss
+    assert losses is not None
+    # expm1 keeps the digits of a small miss, and exp those of a large one's slope.
+    miss = jnp.where(losses < 1, -jnp.expm1(-losses), 1 - jnp.exp(-losses))
+    weight = softmax.weight_of(labels, losses.dtype)
+    losses = weigh(weight, focus(losses, miss, gamma.astype(losses.dtype)))
+    losses = poison(losses, labels, live, logits.shape[softmax.axis])
+    return examples.reduce(losses, live, weight)
 
 
 @jax.custom_jvp

@@ -9,16 +9,18 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from xentjax._core import arguments, marks, meshes
-from xentjax._core.arguments import Checked, Data, Reduction
-from xentjax._core.arithmetic import keep
+from xentjax._core import marks, meshes
 from xentjax._core.dtypes import accumulation_dtype
-from xentjax._core.examples import Examples
-from xentjax._core.labels import check_label_shape
-from xentjax._losses.cross_entropy import formula
-from xentjax._losses.softmax import Softmax, count_classes, labelled_loss
-from xentjax._softmax.head import Head, head_statistics
-from xentjax._softmax.statistics import Statistics
+from xentjax._losses.cross_entropy import loss_from
+from xentjax._losses.options import arguments
+from xentjax._losses.options.arguments import Checked, Data, Reduction
+from xentjax._losses.options.examples import Examples
+from xentjax._losses.options.labels import check_label_shape
+from xentjax._losses.options.softmax import Softmax, count_classes
+from xentjax._softmax.arithmetic import keep
+from xentjax._softmax.head.by_classes import head_statistics
+from xentjax._softmax.head.layer import Head
+from xentjax._softmax.logits import along
 
 
 def linear_cross_entropy(
@@ -128,31 +130,28 @@ def _linear_cross_entropy(
     chunk_size: int,
     precision: Any,
 ) -> jax.Array:
-    def loss(
-        hidden: jax.Array,
-        kernel: jax.Array,
-        bias: jax.Array | None,
-        labels: jax.Array,
-        examples: Examples,
-        softmax: Softmax,
-    ) -> jax.Array:
-        dtype, classes = accumulation_dtype(hidden.dtype, kernel.dtype), kernel.shape[1]
-        operands = hidden.dtype if hidden.dtype == kernel.dtype else dtype
-        bias = jnp.zeros(classes, dtype) if bias is None else bias.astype(dtype)
-
-        def measure(live: jax.Array | None, ids: jax.Array) -> Statistics:
-            recipe = softmax.read(
-                arguments.along(bias, softmax.axis, hidden.ndim), live, labels=ids
-            )
-            # Zeroed, or a NaN in a dropped token would reach the kernel's gradient.
-            inputs = keep(recipe.live, hidden).astype(operands)
-            return head_statistics(Head(inputs, kernel, recipe, chunk_size, precision))
-
-        classes = count_classes(classes, softmax.axis_name)
-        return labelled_loss(
-            functools.partial(formula, softmax), measure, labels, classes, examples, softmax
-        )
-
-    spec = meshes.spec_of(hidden)[:-1] if examples.reduction == "none" else []
+    spec = examples.result_spec(meshes.spec_of(hidden)[:-1])
     softmax = softmax.sharded_like(kernel, 1)
+    loss = functools.partial(_loss, chunk_size, precision)
     return meshes.left_to_compiler(loss, spec, hidden, kernel, bias, labels, examples, softmax)
+
+
+def _loss(
+    chunk_size: int,
+    precision: Any,
+    hidden: jax.Array,
+    kernel: jax.Array,
+    bias: jax.Array | None,
+    labels: jax.Array,
+    examples: Examples,
+    softmax: Softmax,
+) -> jax.Array:
+    dtype, classes = accumulation_dtype(hidden.dtype, kernel.dtype), kernel.shape[1]
+    operands = hidden.dtype if hidden.dtype == kernel.dtype else dtype
+    bias = jnp.zeros(classes, dtype) if bias is None else bias.astype(dtype)
+    live = examples.live(labels)
+    recipe = softmax.read(along(bias, softmax.axis, hidden.ndim), live, labels=labels)
+    # Zeroed, or a NaN in a dropped token would reach the kernel's gradient.
+    hidden = keep(recipe.live, hidden).astype(operands)
+    stats = head_statistics(Head(hidden, kernel, recipe, chunk_size, precision))
+    return loss_from(stats, examples, softmax, labels, classes)

@@ -7,9 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from xentjax._core import arguments, marks
-from xentjax._core.arguments import Data
+from xentjax._core import marks
 from xentjax._core.dtypes import accumulation_dtype
+from xentjax._losses.options import arguments
+from xentjax._losses.options.arguments import Data
 
 
 def logits_from_probabilities(probabilities: Data, *, binary: bool = False) -> jax.Array:

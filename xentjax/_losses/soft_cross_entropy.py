@@ -3,10 +3,11 @@
 import jax
 from jax.typing import ArrayLike
 
-from xentjax._core import arguments, marks
-from xentjax._core.arguments import Data, Reduction
-from xentjax._core.examples import Examples
-from xentjax._losses.softmax import Softmax, on_any_mesh, per_example
+from xentjax._core import marks
+from xentjax._losses.options import arguments
+from xentjax._losses.options.arguments import Data, Reduction
+from xentjax._losses.options.examples import Examples
+from xentjax._losses.options.softmax import Softmax, on_any_mesh
 from xentjax._softmax.statistics import statistics
 
 
@@ -70,7 +71,7 @@ def _soft_cross_entropy(
     logits: jax.Array, examples: Examples, softmax: Softmax, targets: jax.Array
 ) -> jax.Array:
     live = examples.live()
-    known = per_example(statistics(softmax.read(logits, live, targets=targets)), softmax.axis)
-    class_weight = None if softmax.class_weights is None else known.masses["target"]
-    losses = softmax.regularize(known.weighted_loss("target"), known, class_weight)
+    stats = statistics(softmax.read(logits, live, targets=targets)).per_example(softmax.axis)
+    class_weight = None if softmax.class_weights is None else stats.masses["target"]
+    losses = softmax.regularize(stats.weighted_loss("target"), stats, class_weight)
     return examples.reduce(losses, live, class_weight)

@@ -4,11 +4,12 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from xentjax._core import arguments, marks, meshes
-from xentjax._core.arguments import Checked, Data, Shape
+from xentjax._core import marks, meshes
 from xentjax._core.dtypes import accumulation_dtype
-from xentjax._core.examples import Examples
-from xentjax._core.labels import check_ignore_index, narrowed, poison
+from xentjax._losses.options import arguments
+from xentjax._losses.options.arguments import Checked, Data, Shape
+from xentjax._losses.options.examples import Examples
+from xentjax._losses.options.labels import check_ignore_index, narrowed, poison
 
 
 def total_weight(
@@ -81,5 +82,5 @@ def _total(labels: jax.Array, examples: Examples, class_weights: jax.Array | Non
     live, weight = examples.live(labels), None
     if class_weights is not None:
         weight = class_weights.astype(dtype).at[labels.astype(jnp.int32)].get(mode="clip")
-        weight *= poison(labels, live, len(class_weights)).astype(dtype)
+        weight = poison(weight, labels, live, len(class_weights))
     return examples.total(labels.shape, dtype, live, weight)

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from xentjax._core.arithmetic import keep
 from xentjax._core.dtypes import accumulation_dtype
+from xentjax._softmax.arithmetic import keep
 
 UNIFORM_WEIGHT = 2.0**-24  # tiny, so that sums over logits masked with `finfo.min` stay finite
 _STATIC = {"static": True}
@@ -37,9 +37,8 @@ class Logits:
     smoothed: bool = dataclasses.field(default=False, metadata=_STATIC)
     axis: int = dataclasses.field(default=0, metadata=_STATIC)
     axis_name: Any = dataclasses.field(default=None, metadata=_STATIC)
-    shards: int | None = dataclasses.field(
-        default=None, metadata=_STATIC
-    )  # of the class axis, if that is known
+    # Into how many parts the class axis is sharded, if that is known.
+    shards: int | None = dataclasses.field(default=None, metadata=_STATIC)
 
     @property
     def dtype(self) -> np.dtype:
@@ -95,6 +94,11 @@ class Logits:
 
     def replace(self, **changes: Any) -> Self:
         return dataclasses.replace(self, **changes)
+
+
+def along(vector: Any, axis: int, rank: int) -> Any:
+    """A vector laid along `axis` of an array of `rank` axes."""
+    return vector.reshape(tuple(vector.shape[0] if i == axis else 1 for i in range(rank)))
 
 
 def view(

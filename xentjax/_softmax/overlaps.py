@@ -4,15 +4,15 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
-from xentjax._core.arithmetic import keep
-from xentjax._core.linear_map import linear_map
 from xentjax._core.meshes import varying_like
-from xentjax._core.sums import sum_over
-from xentjax._softmax.gradient import vectorized
+from xentjax._softmax.arithmetic import keep
+from xentjax._softmax.linear_map import linear_map
 from xentjax._softmax.logits import Logits
-from xentjax._softmax.statistics import Statistics, statistics, sum_over_classes
+from xentjax._softmax.passes import sum_over_classes, sweep
+from xentjax._softmax.statistics import Statistics, statistics
+from xentjax._xla import prevent
+from xentjax._xla.sums import driftless_sum
 
 Pair = tuple[jax.Array, jax.Array]
 
@@ -24,16 +24,15 @@ def overlaps(logits: Logits) -> Pair:
 
 def sum_over_pixels(terms: jax.Array, logits: Logits) -> jax.Array:
     by_class = jnp.moveaxis(keep(logits.live, terms), logits.axis, 1)
-    return sum_over(by_class, tuple(range(2, terms.ndim)))
+    return driftless_sum(by_class, tuple(range(2, terms.ndim)))
 
 
 @jax.custom_jvp
-def _overlaps(logits: Logits, known: Statistics) -> Pair:
-    assert known.label_loss is not None
-    overlap = sum_over_pixels(keep(logits.is_label(), jnp.exp(-known.label_loss)), logits)
-    # The barrier stops XLA from sharing the probabilities with the gradient, by storing them.
-    logits = lax.optimization_barrier(logits)
-    small, lead = known.probabilities(logits.scores())
+def _overlaps(logits: Logits, stats: Statistics) -> Pair:
+    assert stats.label_loss is not None
+    overlap = sum_over_pixels(keep(logits.is_label(), jnp.exp(-stats.label_loss)), logits)
+    logits = prevent.shared_work(logits)
+    small, lead = stats.probabilities(logits.scores())
     errors = jnp.where(logits.is_label(), (1 - lead) - small, lead + small)
     return overlap, sum_over_pixels(errors, logits)
 
@@ -46,8 +45,8 @@ def _overlaps_jvp(primals: tuple[Logits, Statistics], tangents: Any) -> tuple[Pa
 
 
 def _tangent(fixed: tuple[Logits, Statistics], d_values: jax.Array) -> Pair:
-    logits, known = fixed
-    small, lead = known.probabilities(logits.scores())
+    logits, stats = fixed
+    small, lead = stats.probabilities(logits.scores())
     dz = keep(logits.live, d_values.astype(logits.dtype))
     of_lead, of_small = (jnp.sum(p * dz, logits.axis, keepdims=True) for p in (lead, small))
     dp = (lead + small) * ((dz - of_lead) - of_small)
@@ -57,16 +56,16 @@ def _tangent(fixed: tuple[Logits, Statistics], d_values: jax.Array) -> Pair:
     )
 
 
-def _gradient(fixed: tuple[Logits, Statistics], cotangents: list[Any]) -> jax.Array:
+def _gradient(fixed: tuple[Logits, Statistics], cotangents: tuple[Any, Any]) -> jax.Array:
     """The transpose of `_tangent`, with sums over the classes that store nothing."""
-    logits, known = fixed
+    logits, stats = fixed
     pixels = tuple(i for i in range(1, logits.values.ndim) if i != logits.axis)
     like = next(c for c in cotangents if c is not None)
     overlap, error = (jnp.expand_dims(0 * like if c is None else c, pixels) for c in cotangents)
-    operands = logits, known, overlap - error, error
+    operands = logits, stats, overlap - error, error
 
-    def pull(logits: Logits, known: Statistics, on_label: jax.Array, elsewhere: jax.Array) -> Any:
-        return *known.probabilities(logits.scores()), jnp.where(
+    def pull(logits: Logits, stats: Statistics, on_label: jax.Array, elsewhere: jax.Array) -> Any:
+        return *stats.probabilities(logits.scores()), jnp.where(
             logits.is_label(), on_label, elsewhere
         )
 
@@ -81,4 +80,4 @@ def _gradient(fixed: tuple[Logits, Statistics], cotangents: list[Any]) -> jax.Ar
         slope = keep(primals[0].live, (lead + small) * ((dp - of_lead) - of_small))
         return slope.astype(logits.values.dtype)
 
-    return vectorized(gradient, (logits,), operands[1:], *sum_over_classes(terms, *operands))
+    return sweep(gradient, (logits,), operands[1:], *sum_over_classes(terms, *operands))

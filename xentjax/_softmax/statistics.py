@@ -1,23 +1,18 @@
-"""The differentiable front end over the schedules."""
+"""The statistics of a softmax that its losses are written in, and their derivatives."""
 
 import functools
-from collections.abc import Callable
-from types import ModuleType
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from xentjax._core.arithmetic import keep
-from xentjax._core.meshes import possible_shards
-from xentjax._core.tangents import linearized
-from xentjax._softmax import one_pass, two_pass
-from xentjax._softmax.gradient import tangent_of
-from xentjax._softmax.logits import Logits, view
-from xentjax._softmax.summary import Summary, merge
-
-_CPU, _ACCELERATOR = two_pass, one_pass
+from xentjax._softmax.arithmetic import keep
+from xentjax._softmax.logits import Logits
+from xentjax._softmax.passes import summarize, tangent_of
+from xentjax._softmax.summary import Summary, merge_across
+from xentjax._softmax.tangents import Moving, linearized
 
 
 class Statistics(NamedTuple):
@@ -28,6 +23,10 @@ class Statistics(NamedTuple):
     label_loss: jax.Array | None  # −log p(label)
     masses: dict[str, jax.Array]
     spreads: dict[str, jax.Array]
+
+    def per_example(self, axis: int) -> "Statistics":
+        """Without the class axis, which has size 1."""
+        return jax.tree.map(lambda v: v.squeeze(axis), self)
 
     def log_total(self) -> jax.Array:
         """`log Σ exp(z − top)`."""
@@ -65,30 +64,10 @@ def _statistics_jvp(
     return result, tangent if logits.axis_name is None else lax.psum(tangent, logits.axis_name)
 
 
-def summarize(logits: Logits) -> Summary:
-    """The summary of the classes in `logits`, which may be only some of all."""
-    parts, axis = _in_shards(logits.replace(live=None), logits)
-    summary = _schedule(lambda schedule, parts: schedule.summarize(parts, axis), parts)
-    return summary if axis == logits.axis else merge_shards(summary, logits.axis)
-
-
-def merge_shards(summary: Summary, axis: int) -> Summary:
-    """Merges along `axis`, which is removed, by reductions that XLA can run across devices."""
-    merged = merge(
-        summary, lambda v: v.max(axis, keepdims=True), lambda v: v.sum(axis, keepdims=True)
-    )
-    return jax.tree.map(lambda v: v.squeeze(axis), merged)
-
-
-def shards_of(logits: Logits, others: Any) -> int:
-    """Into how many parts the classes may be sharded."""
-    return logits.shards or possible_shards((logits, others), logits.values.shape[logits.axis])
-
-
 def finish(summary: Summary, live: jax.Array | None, axis_name: Any) -> Statistics:
     """The statistics, given the summary of all classes on this device."""
     if axis_name is not None:
-        summary = merge(summary, lambda v: lax.pmax(v, axis_name), lambda v: lax.psum(v, axis_name))
+        summary = merge_across(summary, axis_name)
     if live is not None:  # whatever a dropped example held, it now has harmless numbers
         harmless = jax.tree.map(lambda v: jnp.where(live, v, 1), summary)
         summary = harmless._replace(top=keep(live, summary.top))
@@ -98,14 +77,9 @@ def finish(summary: Summary, live: jax.Array | None, axis_name: Any) -> Statisti
     return Statistics(top, rest, label_loss, masses, spreads)
 
 
-def sum_over_classes(terms: Callable[..., Any], logits: Logits, *others: Any) -> Any:
-    """Sums each array of `terms(logits, *others)`, which is elementwise, without storing it."""
-    operands, axis = _in_shards((logits, *others), logits)
-    sums = _schedule(lambda schedule, parts: schedule.total(terms, parts, axis), operands)
-    return sums if axis == logits.axis else jax.tree.map(lambda v: v.sum(logits.axis), sums)
-
-
-def statistics_tangent(primals: tuple[Logits], tangents: Any, known: Statistics) -> Statistics:
+def statistics_tangent(
+    primals: tuple[Logits], tangents: Sequence[Moving], stats: Statistics
+) -> Statistics:
     """The tangent that the classes in `primals` cause. Its transpose is elementwise.
 
     Every loss is the same for any `top`, so that one's tangent is ours to choose. It follows the
@@ -121,19 +95,19 @@ def statistics_tangent(primals: tuple[Logits], tangents: Any, known: Statistics)
         return jnp.sum(terms, logits.axis, keepdims=True)
 
     (z, weights), (dz, d_weights) = linearized(read, primals, tangents)
-    present, leads, rest = z != -jnp.inf, known.leads(z), known.rest
-    e = _exp(z - known.top, leads)
+    present, leads, rest = z != -jnp.inf, stats.leads(z), stats.rest
+    e = _exp(z - stats.top, leads)
     d_label_loss = None
     if logits.labels is not None:
         slope = jnp.where(logits.is_label() & present, (e - 1) - rest, e)
         d_label_loss = total(slope * dz / (1 + rest))
-    gap = keep(jnp.isfinite(known.top - z), known.top - z)
+    gap = keep(jnp.isfinite(stats.top - z), stats.top - z)
     d_spreads = {
         name: total(
-            (keep(leads, known.masses[name]) - keep(present, weights[name])) * dz
+            (keep(leads, stats.masses[name]) - keep(present, weights[name])) * dz
             + gap * d_weights[name]
         )
-        for name in known.spreads
+        for name in stats.spreads
     }
     d_top, d_rest = total(keep(leads, dz)), total(jnp.where(leads, -rest, e) * dz)
     return Statistics(d_top, d_rest, d_label_loss, jax.tree.map(total, d_weights), d_spreads)
@@ -146,21 +120,3 @@ def _exp(x: jax.Array, is_fixed: jax.Array) -> jax.Array:
 
 
 _exp.defjvps(lambda dx, e, x, is_fixed: e * keep(~is_fixed, dx), None)
-
-
-def _schedule(run: Callable[[ModuleType, Any], Any], operands: Any) -> Any:
-    return lax.platform_dependent(
-        operands, cpu=functools.partial(run, _CPU), default=functools.partial(run, _ACCELERATOR)
-    )
-
-
-def _in_shards(operands: Any, logits: Logits) -> tuple[Any, int]:
-    """Gives each possible shard of the classes an axis of its own, and says where the rest are.
-
-    The schedules slice the class axis, and slicing a sharded axis would gather it.
-    """
-    axis, classes = logits.axis, logits.values.shape[logits.axis]
-    shards = shards_of(logits, operands)
-    if shards == 1:
-        return operands, axis
-    return view(operands, axis, jnp.asarray, (shards, classes // shards)), axis + 1

@@ -1,15 +1,15 @@
 """The few numbers per example that a softmax loss needs, and how sets of them merge."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
-from xentjax._core.arithmetic import weigh
+from xentjax._softmax.arithmetic import weigh
 from xentjax._softmax.logits import Logits
-
-FEW = 8  # up to this many classes are unrolled
+from xentjax._xla import prevent
 
 
 class Summary(NamedTuple):
@@ -60,8 +60,17 @@ def merge_pair(a: Summary, b: Summary) -> Summary:
 
 def reduce_along(parts: Summary, axis: int) -> Summary:
     """Merges the parts along `axis`, which is removed, in a single reduction."""
-    # Inlined: the compiler crashes on an unused reduction whose body calls a jitted function.
-    return jax.lax.reduce(parts, nothing(parts), jax.disable_jit()(merge_pair), [axis])
+    return lax.reduce(parts, nothing(parts), prevent.call_in_reduction(merge_pair), [axis])
+
+
+def merge_along(parts: Summary, axis: int) -> Summary:
+    """Merges along `axis`, which is kept, by reductions that XLA can run across devices."""
+    return merge(parts, lambda v: v.max(axis, keepdims=True), lambda v: v.sum(axis, keepdims=True))
+
+
+def merge_across(part: Summary, axis_name: Any) -> Summary:
+    """Inside `shard_map`, merges the parts of the devices along a mesh axis."""
+    return merge(part, lambda v: lax.pmax(v, axis_name), lambda v: lax.psum(v, axis_name))
 
 
 def merge(
@@ -70,7 +79,7 @@ def merge(
     total: Callable[[jax.Array], jax.Array],
 ) -> Summary:
     """Merges the parts that `maximum` and `total` reduce over, which may be on other devices."""
-    top = maximum(jax.lax.stop_gradient(parts.top))
+    top = maximum(lax.stop_gradient(parts.top))
     terms = *rest_terms(parts, top), parts.label, parts.masses, spread_terms(parts, top)
     rest, ties, *others = jax.tree.map(lambda v: total(v.astype(top.dtype)), terms)
     return Summary(top, rest + (ties - 1), *others)

@@ -9,12 +9,12 @@ import optax
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from xentjax._core.rounding import dither, store_as
 from xentjax._core.trees import PyTree, inert_zeros, map_unzipped
 from xentjax._training import moments
 from xentjax._training.adam_settings import Settings
 from xentjax._training.compensation import compensate, init_residuals
 from xentjax._training.gating import GatedUpdate
+from xentjax._training.rounding import dither, store_as
 
 ScalarOrSchedule: TypeAlias = ArrayLike | Callable[[Array], ArrayLike]
 

@@ -10,9 +10,10 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from xentjax._core.dtypes import is_half
-from xentjax._core.trees import is_inexact, zeros_like
+from xentjax._core.trees import is_inexact
 from xentjax._training import moments
 from xentjax._training.numerics import wide_dtype
+from xentjax._xla import prevent
 
 _MOMENT_DTYPES = (jnp.float16, jnp.bfloat16, jnp.float32, jnp.float64)
 
@@ -97,14 +98,14 @@ class Settings:
         default = wide_dtype(jnp.result_type(param))
         if default.kind == "c" and (self.mu_dtype, self.nu_dtype) != (None, None):
             raise ValueError("Complex parameters need the default mu_dtype and nu_dtype.")
-        return zeros_like(param, default if self.mu_dtype is None else self.mu_dtype)
+        return prevent.replicated_zeros(param, default if self.mu_dtype is None else self.mu_dtype)
 
     def init_sqrt_nu(self, param: Any) -> Array | None:
         """The root of the second moment of `param`, or `None` if it cannot be trained."""
         if not is_inexact(param):
             return None
         default = jnp.finfo(wide_dtype(jnp.result_type(param))).dtype  # real, if that is complex
-        return zeros_like(param, default if self.nu_dtype is None else self.nu_dtype)
+        return prevent.replicated_zeros(param, default if self.nu_dtype is None else self.nu_dtype)
 
     def coefficients(self, count: Array) -> moments.Coefficients:
         """The scalars of step `count`."""

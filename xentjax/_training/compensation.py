@@ -9,8 +9,9 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from xentjax._core.dtypes import accumulation_dtype
-from xentjax._core.rounding import round_to
-from xentjax._core.trees import PyTree, is_inexact, map_unzipped, zeros_like
+from xentjax._core.trees import PyTree, is_inexact, map_unzipped
+from xentjax._xla import prevent
+from xentjax._xla.rounding import round_to
 
 
 class CompensationState(NamedTuple):
@@ -69,7 +70,7 @@ def init_residuals(params: PyTree, dtype: DTypeLike) -> PyTree:
 
     def init_leaf(param: Any) -> Array | None:
         is_half = is_inexact(param) and jnp.result_type(param) in (jnp.float16, jnp.bfloat16)
-        return zeros_like(param, dtype) if is_half else None
+        return prevent.replicated_zeros(param, dtype) if is_half else None
 
     return jax.tree.map(init_leaf, params)
 

@@ -1,20 +1,18 @@
 """One answer, shared by all devices, to "is everything finite?"."""
 
-from collections.abc import Callable, Hashable
-from typing import Any, TypeAlias
+from collections.abc import Hashable
+from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
 from xentjax._core import marks
 from xentjax._core.trees import PyTree, inexact_leaves
 from xentjax._training.numerics import widen
+from xentjax._xla import reductions
 
 AxisName: TypeAlias = Hashable | tuple[Hashable, ...] | None
-
-_WORTH_SEVERAL_THREADS = 2**16  # entries
 
 
 def all_finite(tree: PyTree, *, axis_name: AxisName = None) -> Array:
@@ -42,11 +40,7 @@ def all_finite(tree: PyTree, *, axis_name: AxisName = None) -> Array:
 @marks.marked(marks.FINITE_CHECK)
 @jax.jit
 def _all(flags: list[Array]) -> Array:
-    # XLA's CPU backend would copy a chain of `&`, or a plain reduction, into each kernel that reads
-    # the result, and compile in a time quadratic in the leaves. It leaves a paired reduction alone.
-    pair: Any = (jnp.stack(flags),) * 2
-    pair = lax.reduce(pair, (True, True), _pairwise(lax.bitwise_and), [0])
-    return jnp.stack(pair).all()
+    return reductions.uncopied_all(flags)
 
 
 @jax.jit
@@ -62,24 +56,4 @@ def _is_finite_plain(x: Array) -> Array:
 
 
 def _is_finite_on_cpu(x: Array) -> Array:
-    """The same, tested while `x` is computed and without storing anything of its size.
-
-    XLA's CPU backend writes out the input of a plain reduction, but fuses that of a reduction with
-    two operands. It vectorises integers best, and as integers NaN and inf are the largest floats.
-    """
-    x = widen(x)
-    bits = lax.bitcast_convert_type(jnp.abs(x), f"int{8 * x.dtype.itemsize}")
-    zero = np.zeros((), bits.dtype)
-
-    def largest(pair: Any, first_axis: int) -> Any:
-        axes = range(first_axis, pair[0].ndim)
-        return lax.reduce(pair, (zero, zero), _pairwise(lax.max), axes)
-
-    pair = (bits, bits)
-    if x.ndim > 1 and x.size >= _WORTH_SEVERAL_THREADS:
-        pair = largest(pair, first_axis=1)  # threads share the axis that is kept
-    return lax.max(*largest(pair, first_axis=0)) < np.array(np.inf, x.dtype).view(bits.dtype)
-
-
-def _pairwise(combine: Callable[[Array, Array], Array]) -> Callable[[Any, Any], Any]:
-    return lambda a, b: (combine(a[0], b[0]), combine(a[1], b[1]))
+    return reductions.unstored_all_finite(widen(x))

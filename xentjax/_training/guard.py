@@ -9,10 +9,10 @@ import optax
 from jax import Array
 
 from xentjax._core.dtypes import accumulation_dtype, is_floating
-from xentjax._core.rounding import overflow_as
 from xentjax._core.trees import PyTree, is_inexact, map_inexact
 from xentjax._training.finite import AxisName, all_finite
 from xentjax._training.gating import GatedUpdate
+from xentjax._xla.rounding import overflow_as
 
 Tree = TypeVar("Tree")
 

@@ -9,8 +9,9 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from xentjax._core.dtypes import accumulation_dtype
-from xentjax._core.rounding import dither, saturate, store_as
 from xentjax._training.numerics import hypot, safe_sqrt
+from xentjax._training.rounding import dither, saturate, store_as
+from xentjax._xla import prevent
 
 
 class Coefficients(NamedTuple):
@@ -84,8 +85,7 @@ def advance(
     # Were the moments left to saturate, one would do so first and skew their ratio.
     grad = saturate(saturate(grad.astype(dtype), mu.dtype), sqrt_nu.dtype)
     if live is not None:
-        # XLA would otherwise store parts of the guard's trial step for reuse, which is slower.
-        c = jax.tree.map(lambda scalar: jnp.where(live, scalar, 1), c)
+        c = prevent.shared_work_with_trial(c, live)
 
     old_mean, old_root = mu.astype(dtype), sqrt_nu.astype(real)
     fresh = c.mu_intake.astype(dtype) * grad

@@ -11,8 +11,10 @@ def keep(live: jax.Array | None, values: jax.Array) -> jax.Array:
     return values if live is None else jnp.where(live, values, 0)
 
 
-def weigh(weight: jax.Array, value: jax.Array) -> jax.Array:
-    """`weight × value`, where no weight on an infinite value gives 0. A NaN stays NaN."""
+def weigh(weight: jax.Array | None, value: jax.Array) -> jax.Array:
+    """`weight × value`, where zero weight on an infinite value gives 0. A NaN stays NaN."""
+    if weight is None:
+        return value
     return weight * jnp.where((weight == 0) & jnp.isinf(value), 0, value)
 
 

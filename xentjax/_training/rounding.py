@@ -1,8 +1,4 @@
-"""Rounding to float16 and bfloat16 that the compiler cannot skip.
-
-XLA may drop a cast to a narrow dtype that is cast straight back, as "excess precision". Code
-that needs to know what the cast loses, or whether it overflows, asks here instead.
-"""
+"""Storing values in a narrow dtype: stochastic rounding, and saturation."""
 
 import functools
 
@@ -13,36 +9,7 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from xentjax._core.dtypes import is_half
-
-_FLOAT16_SMALLEST_NORMAL = 2.0**-14
-_FLOAT16_SUBNORMAL_SPACING = 2.0**-24
-
-
-@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
-def round_to(x: Array, dtype: DTypeLike) -> Array:
-    """The value of the half `dtype` nearest to float32 `x`, still as float32. Its slope is 1."""
-    info = jnp.finfo(dtype)
-    rounded = lax.reduce_precision(x, info.nexp, info.nmant)
-    if dtype != jnp.float16:
-        return rounded
-    # reduce_precision flushes subnormals, which in float16 are ordinary sizes for a weight.
-    subnormal = jnp.round(x / _FLOAT16_SUBNORMAL_SPACING) * _FLOAT16_SUBNORMAL_SPACING
-    return jnp.where(jnp.abs(x) < _FLOAT16_SMALLEST_NORMAL, subnormal, rounded)
-
-
-round_to.defjvp(lambda dtype, primals, tangents: (round_to(primals[0], dtype), tangents[0]))
-
-
-@jax.custom_jvp
-def pinned(x: Array) -> Array:
-    """`x`, with the same digits for all its readers.
-
-    XLA may otherwise compute it anew for each of them, and round it for some but not for others.
-    """
-    return lax.optimization_barrier(x)
-
-
-pinned.defjvp(lambda primals, tangents: (pinned(primals[0]), tangents[0]))
+from xentjax._xla.rounding import FLOAT16_SMALLEST_NORMAL, FLOAT16_SUBNORMAL_SPACING
 
 
 def dither(count: Array, stream: int) -> Array:
@@ -72,9 +39,9 @@ def _round_stochastically(x: Array, dtype: DTypeLike, bits: Array) -> Array:
     rounded = lax.bitcast_convert_type(raised >> dropped << dropped, jnp.float32)
     if dtype == jnp.float16:
         offset = (bits >> 19).astype(jnp.float32) / 2**13  # 13 bits, so that the sum is exact
-        units = jnp.floor(jnp.abs(x) / _FLOAT16_SUBNORMAL_SPACING + offset)
-        subnormal = jnp.copysign(units * _FLOAT16_SUBNORMAL_SPACING, x)
-        rounded = jnp.where(jnp.abs(x) < _FLOAT16_SMALLEST_NORMAL, subnormal, rounded)
+        units = jnp.floor(jnp.abs(x) / FLOAT16_SUBNORMAL_SPACING + offset)
+        subnormal = jnp.copysign(units * FLOAT16_SUBNORMAL_SPACING, x)
+        rounded = jnp.where(jnp.abs(x) < FLOAT16_SMALLEST_NORMAL, subnormal, rounded)
     return jnp.where(jnp.isnan(x), x, rounded)  # a carry out of a NaN's bits would make it zero
 
 
@@ -92,11 +59,3 @@ def saturate(x: Array, dtype: DTypeLike) -> Array:
     if jnp.iscomplexobj(x) or largest >= float(jnp.finfo(x.dtype).max):
         return x
     return jnp.where(jnp.isinf(x), x, jnp.clip(x, -largest, largest))
-
-
-def overflow_as(x: Array, dtype: DTypeLike) -> Array:
-    """An array that is finite exactly where `x`, cast to `dtype`, would be."""
-    if dtype not in (jnp.float16, jnp.bfloat16):
-        return x.astype(dtype)
-    info = jnp.finfo(dtype)
-    return lax.reduce_precision(x.astype(jnp.float32), info.nexp, info.nmant)

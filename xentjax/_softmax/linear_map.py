@@ -13,7 +13,6 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from xentjax._core import marks
-from xentjax._core.tangents import linearized
 
 
 def linear_map(
@@ -24,8 +23,8 @@ def linear_map(
 ) -> Any:
     """Returns `forward(fixed, inputs)`, which must be linear in `inputs`.
 
-    `transposed(fixed, cotangents)` gets the results' cotangents as a flat list, with None for zero,
-    and returns those of `inputs`. Neither function may close over traced values.
+    `transposed(fixed, cotangents)` gets the results' cotangents, with None for zero, and returns
+    those of `inputs`. Neither function may close over traced values.
     """
     leaves, structure = jax.tree.flatten((fixed, inputs))
     count = len(jax.tree.leaves(fixed))
@@ -33,17 +32,19 @@ def linear_map(
     def flat_forward(*leaves: jax.Array) -> list[jax.Array]:
         return jax.tree.leaves(forward(*jax.tree.unflatten(structure, leaves)))
 
-    def flat_transposed(cotangents: list[Any], *leaves: Any) -> list[Any]:
-        return [None] * count + jax.tree.leaves(
-            transposed(jax.tree.unflatten(structure, leaves)[0], cotangents)
-        )
-
     program, shapes = jax.make_jaxpr(forward, return_shape=True)(fixed, inputs)
+    results_structure = jax.tree.structure(shapes)
+
+    def flat_transposed(cotangents: list[Any], *leaves: Any) -> list[Any]:
+        fixed, _ = jax.tree.unflatten(structure, leaves)
+        gradients = transposed(fixed, jax.tree.unflatten(results_structure, cotangents))
+        return [None] * count + jax.tree.leaves(gradients)
+
     types = tuple(program.out_avals)
     results = _linear_map.bind(
         *leaves, forward=flat_forward, transposed=flat_transposed, types=types
     )
-    return jax.tree.unflatten(jax.tree.structure(shapes), results)
+    return jax.tree.unflatten(results_structure, results)
 
 
 def _inline(*leaves: jax.Array, forward: Any, **_: Any) -> list[jax.Array]:
@@ -58,9 +59,12 @@ def _transpose(cotangents: Sequence[Any], *leaves: Any, transposed: Any, **_: An
 
 
 def _jvp(leaves: Sequence[jax.Array], tangents: Sequence[Any], *, forward: Any, **_: Any) -> Any:
-    return linearized(
-        forward, list(leaves), [None if isinstance(t, ad.Zero) else t for t in tangents]
-    )
+    moving = {i: t for i, t in enumerate(tangents) if not isinstance(t, ad.Zero)}
+
+    def of_moving(values: dict[int, jax.Array]) -> list[jax.Array]:
+        return forward(*(values.get(i, leaf) for i, leaf in enumerate(leaves)))
+
+    return jax.jvp(of_moving, ({i: leaves[i] for i in moving},), (moving,))
 
 
 def _batch(leaves: Sequence[jax.Array], axes: Sequence[int | None], **params: Any) -> Any:

@@ -1,4 +1,4 @@
-"""The accelerators' schedule, which reads the logits once.
+"""A GPU's schedule, which reads the logits once.
 
 One reduction carries a whole summary, and rescales its sums whenever the maximum grows. It covers
 a block of classes, so that no thread merges many in sequence. The blocks' summaries are a small
@@ -13,26 +13,22 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from xentjax._core.arguments import along
-from xentjax._softmax.logits import Logits, full_shape, view
+from xentjax._softmax.logits import Logits, along, full_shape, view
+from xentjax._softmax.schedules.reference import Schedule, total
 from xentjax._softmax.summary import (
-    FEW,
     Summary,
-    merge_pair,
     nothing,
     of_each_class,
     reduce_along,
     weighted_terms,
 )
+from xentjax._xla import prevent
 
 _BLOCK = 512
 
 
 def summarize(logits: Logits, axis: int) -> Summary:
-    if logits.values.shape[axis] <= FEW:
-        return _unrolled(logits, axis)
-    # The barrier stops XLA from sharing work with the gradient, by storing it.
-    logits = logits.replace(values=lax.optimization_barrier(logits.values))
+    logits = logits.replace(values=prevent.shared_work(logits.values))
     if axis == logits.values.ndim - 1:
         return _merge(of_each_class, logits, axis)
     # Along other axes, a GPU's shared memory holds two running results and no more.
@@ -40,28 +36,6 @@ def summarize(logits: Logits, axis: int) -> Summary:
     top, rest, *_ = _merge(of_each_class, bare, axis)
     label = None if logits.labels is None else _gather_label(logits, axis)
     return Summary(top, rest, label, *total(weighted_terms, (logits, top), axis))
-
-
-def total(terms: Callable[..., Any], operands: tuple[Any, ...], axis: int) -> Any:
-    """Sums each array of `terms(*operands)`, an elementwise function, over `axis`."""
-    return jax.tree.map(lambda v: jnp.sum(v, axis, keepdims=True), terms(*operands))
-
-
-def _unrolled(logits: Logits, axis: int) -> Summary:
-    """With no reduction in the way, XLA computes the summary and the loss in one kernel."""
-
-    def of_class(index: int) -> Summary:
-        def pick(array: jax.Array) -> jax.Array:
-            return (
-                lax.index_in_dim(array, index % array.shape[axis], axis, keepdims=False)
-                if array.ndim
-                else array
-            )
-
-        return of_each_class(jax.tree.map(pick, logits))
-
-    summary = functools.reduce(merge_pair, map(of_class, range(logits.values.shape[axis])))
-    return jax.tree.map(lambda v: jnp.expand_dims(v, axis), summary)
 
 
 def _merge(read: Callable[[Any], Summary], operands: Any, axis: int) -> Summary:
@@ -97,3 +71,6 @@ def _gather_label(logits: Logits, axis: int) -> jax.Array:
 
     chosen = jax.tree.map(take, logits.replace(targets=None, class_weights=None))
     return jnp.where((index >= 0) & (index < logits.values.shape[axis]), chosen.scores(), 0)
+
+
+SCHEDULE = Schedule(summarize)

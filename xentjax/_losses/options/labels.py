@@ -9,9 +9,9 @@ from jax.experimental import checkify
 from jax.typing import ArrayLike
 
 from xentjax._core import marks
-from xentjax._core.arguments import Checked, Data, Shape, as_array, known, without
-from xentjax._core.dormant_check import with_dormant_check
 from xentjax._core.dtypes import is_floating
+from xentjax._losses.options.arguments import Checked, Data, Shape, as_array, concrete, without
+from xentjax._losses.options.dormant_check import with_dormant_check
 
 _BAD_LABEL = "`labels` holds {value} at position {position}, but a label must be a whole number in "
 _BAD_TARGET = "`targets` holds {value} at position {position}, but a target must be in "
@@ -61,7 +61,7 @@ def check_ignore_index(value: ArrayLike | None, labels: Checked) -> Checked:
             f"`ignore_index` must be one value, but has shape {index.shape}. To ignore several, "
             "pass `where=~jnp.isin(labels, ignored)`."
         )
-    if (number := known(index)) is None:
+    if (number := concrete(index)) is None:
         return index
     with np.errstate(all="ignore"):
         cast = number.astype(labels.dtype)
@@ -72,9 +72,9 @@ def check_label_values(
     labels: Checked, where: Checked, ignore_index: Checked, classes: int | None
 ) -> None:
     """Raises for a bad label that can be seen from Python. `classes=None` means binary targets."""
-    values = known(labels)
-    live = known(True if where is None else where)
-    ignored = known(np.nan if ignore_index is None else ignore_index)
+    values = concrete(labels)
+    live = concrete(True if where is None else where)
+    ignored = concrete(np.nan if ignore_index is None else ignore_index)
     if values is None or live is None or ignored is None:
         return
     if values.dtype.kind not in "iu":
@@ -106,11 +106,15 @@ def is_ignored(labels: jax.Array, ignore_index: jax.Array) -> jax.Array:
     return (labels == cast) & (cast.astype(jnp.float32) == ignore_index.astype(jnp.float32))
 
 
-def poison(labels: jax.Array, live: jax.Array | None, classes: int | None) -> jax.Array:
-    """A factor for each example's loss: NaN for a bad label, else 1.
+def poison(
+    losses: jax.Array, labels: jax.Array, live: jax.Array | None, classes: int | None
+) -> jax.Array:
+    """`losses`, with NaN for each live example whose label is bad, in the gradient too."""
+    return losses * validity(labels, live, classes).astype(losses.dtype)
 
-    Multiplying by it, unlike selecting with `where`, makes the gradient NaN as well.
-    """
+
+def validity(labels: jax.Array, live: jax.Array | None, classes: int | None) -> jax.Array:
+    """NaN for a bad label of a live example, else 1. `classes=None` means binary targets."""
     labels = jax.lax.stop_gradient(labels)
     live = jnp.asarray(True) if live is None else live
     if classes is None:

@@ -1,4 +1,4 @@
-"""What the softmax losses share: their options, and the step from a summary to a loss."""
+"""The options that concern the classes of a softmax."""
 
 import dataclasses
 import functools
@@ -8,16 +8,17 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
-from xentjax._core import arguments, labels, meshes
-from xentjax._core.arguments import Checked, Data, Shape
-from xentjax._core.arithmetic import weigh
+from xentjax._core import meshes
 from xentjax._core.dtypes import accumulation_dtype
-from xentjax._core.examples import Examples
-from xentjax._core.rounding import pinned
-from xentjax._softmax.logits import Logits
+from xentjax._losses.options import arguments
+from xentjax._losses.options.arguments import Checked, Data, Shape
+from xentjax._losses.options.examples import Examples
+from xentjax._softmax.arithmetic import weigh
+from xentjax._softmax.logits import Logits, along
 from xentjax._softmax.statistics import Statistics
+from xentjax._xla import prevent
 
 
 @jax.tree_util.register_dataclass
@@ -62,28 +63,36 @@ class Softmax:
         """Notes how the classes are sharded, before `left_to_compiler` hides it."""
         return dataclasses.replace(self, shards=meshes.known_shards(array, axis))
 
-    def read(self, values: jax.Array, live: jax.Array | None, **more: Any) -> Logits:
+    def read(
+        self,
+        values: jax.Array,
+        live: jax.Array | None,
+        *,
+        labels: jax.Array | None = None,
+        targets: jax.Array | None = None,
+    ) -> Logits:
         """The recipe for the scores of `values` under these options."""
         dtype, axis = accumulation_dtype(values.dtype), self.axis
-        ids = arguments.along(self.class_ids(values.shape[axis]), axis, values.ndim)
+        ids = along(self.class_ids(values.shape[axis]), axis, values.ndim)
         weights = self.class_weights
         if weights is not None:
-            weights = arguments.along(weights.astype(dtype), axis, values.ndim)
+            weights = along(weights.astype(dtype), axis, values.ndim)
         recipe = Logits(
             values,
             meshes.sharded_along(ids, values, axis),
             live=None if live is None else jnp.expand_dims(live, axis),
             class_mask=self.class_mask,
             softcap=None if self.softcap is None else self.softcap.astype(dtype),
+            labels=None if labels is None else jnp.expand_dims(labels.astype(jnp.int32), axis),
+            targets=targets,
             class_weights=weights,
             smoothed=self.label_smoothing is not None,
             axis=axis,
             axis_name=self.axis_name,
             shards=self.shards,
-            **more,
         )
         # The gradient is right only if its pass reads the very numbers that the statistics saw.
-        values, targets = jax.tree.map(pinned, (values, recipe.targets))
+        values, targets = jax.tree.map(prevent.uneven_rounding, (values, recipe.targets))
         return recipe.replace(values=meshes.varying_like(values, recipe), targets=targets)
 
     def class_ids(self, classes: int) -> jax.Array:
@@ -91,26 +100,31 @@ class Softmax:
         ids = jnp.arange(classes, dtype=jnp.int32)
         return ids if self.axis_name is None else ids + classes * lax.axis_index(self.axis_name)
 
-    def weight_of(self, ids: jax.Array) -> jax.Array:
-        """The class weight of each label; 0 for one that is out of range."""
+    def weight_of(self, labels: jax.Array, dtype: DTypeLike) -> jax.Array | None:
+        """The class weight of each label, if there are any; 0 for one that is out of range."""
+        if self.class_weights is None:
+            return None
+        ids = labels.astype(jnp.int32)
         if self.axis_name is not None:
             ids = ids - self.class_ids(len(self.class_weights))[0]
         weights = self.class_weights.at[ids].get(
             mode="fill", fill_value=0, wrap_negative_indices=False
         )
-        return weights if self.axis_name is None else lax.psum(weights, self.axis_name)
+        if self.axis_name is not None:
+            weights = lax.psum(weights, self.axis_name)
+        return weights.astype(dtype)
 
     def regularize(
-        self, losses: jax.Array, known: Statistics, weight: jax.Array | None
+        self, losses: jax.Array, stats: Statistics, weight: jax.Array | None
     ) -> jax.Array:
         """Adds label smoothing and the z-loss, for examples of that class `weight`."""
         if self.label_smoothing is not None:
             share = self.label_smoothing.astype(losses.dtype)
-            classes = lax.stop_gradient(known.masses.get("uniform", known.masses["prior"]))
-            losses = weigh(1 - share, losses) + known.weighted_loss("prior") * (share / classes)
+            classes = lax.stop_gradient(stats.masses.get("uniform", stats.masses["prior"]))
+            losses = weigh(1 - share, losses) + stats.weighted_loss("prior") * (share / classes)
         if self.z_loss is not None:
             factor = self.z_loss.astype(losses.dtype) * (1 if weight is None else weight)
-            losses += weigh(factor, jnp.square(known.top + known.log_total()))
+            losses += weigh(factor, jnp.square(stats.top + stats.log_total()))
         return losses
 
 
@@ -127,31 +141,6 @@ def count_classes(local: int, axis_name: Any) -> int:
         ) from None
 
 
-def labelled_loss(
-    formula: Callable[[Statistics, jax.Array | None], jax.Array],
-    measure: Callable[[jax.Array | None, jax.Array], Statistics],
-    values: jax.Array,
-    classes: int,
-    examples: Examples,
-    softmax: Softmax,
-) -> jax.Array:
-    """A loss on the hard labels `values`, by the label rules.
-
-    `measure(live, ids)` gives the statistics, and `formula(statistics, class_weight)` the losses.
-    """
-    live, ids = examples.live(values), values.astype(jnp.int32)
-    known = per_example(measure(live, jnp.expand_dims(ids, softmax.axis)), softmax.axis)
-    dtype = known.top.dtype
-    weight = None if softmax.class_weights is None else softmax.weight_of(ids).astype(dtype)
-    losses = formula(known, weight) * labels.poison(values, live, classes).astype(dtype)
-    return examples.reduce(losses, live, weight)
-
-
-def per_example(known: Statistics, axis: int) -> Statistics:
-    """The statistics without their class axis."""
-    return jax.tree.map(lambda v: v.squeeze(axis), known)
-
-
 def on_any_mesh(loss: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
     """Lets `loss(logits, examples, softmax, ...)` run on Explicit meshes too."""
 
@@ -159,8 +148,8 @@ def on_any_mesh(loss: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
     def wrapped(logits: jax.Array, examples: Examples, softmax: Softmax, *others: Any) -> jax.Array:
         spec = meshes.spec_of(logits)
         del spec[softmax.axis]
-        spec = spec if examples.reduction == "none" else []
         softmax = softmax.sharded_like(logits, softmax.axis)
+        spec = examples.result_spec(spec)
         return meshes.left_to_compiler(loss, spec, logits, examples, softmax, *others)
 
     return wrapped

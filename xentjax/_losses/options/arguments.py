@@ -11,6 +11,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from xentjax._core.dtypes import is_floating
+from xentjax._softmax.logits import along
 
 Data: TypeAlias = ArrayLike | Sequence[Any]
 Checked: TypeAlias = Any  # a JAX or NumPy array, ready to be passed to a jitted function
@@ -36,7 +37,7 @@ def as_array(name: str, value: Data) -> Checked:
     return array
 
 
-def known(value: Checked) -> np.ndarray | None:
+def concrete(value: Checked) -> np.ndarray | None:
     """The values of an array, or None if it is traced or lives partly in another process."""
     if isinstance(value, jax.core.Tracer) or not getattr(value, "is_fully_addressable", True):
         return None
@@ -111,7 +112,7 @@ def check_number(
     array = as_array(name, value)
     if array.shape:
         raise ValueError(f"`{name}` must be a scalar, but has shape {array.shape}.")
-    if known(array) is None:
+    if concrete(array) is None:
         return array
     number = float(array)
     if not (math.isfinite(number) and 0 <= number <= at_most) or (positive and number == 0):
@@ -177,8 +178,3 @@ def check_class_weights(value: Data | None, classes: int | None) -> Checked:
             f"({classes or 'classes'},). To weight examples, use `weights`."
         )
     return weights
-
-
-def along(vector: Checked, axis: int, rank: int) -> Checked:
-    """A vector laid along `axis` of an array of `rank` axes."""
-    return vector.reshape(tuple(vector.shape[0] if i == axis else 1 for i in range(rank)))

@@ -2,16 +2,16 @@
 
 import dataclasses
 import math
-from typing import Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
-from xentjax._core import arguments, labels
-from xentjax._core.arguments import Checked, Data, Reduction, Shape
-from xentjax._core.arithmetic import keep, weigh
-from xentjax._core.sums import sum_all
+from xentjax._losses.options import arguments, labels
+from xentjax._losses.options.arguments import Checked, Data, Reduction, Shape
+from xentjax._softmax.arithmetic import keep, weigh
+from xentjax._xla.sums import driftless_total
 
 
 @jax.tree_util.register_dataclass
@@ -70,6 +70,10 @@ class Examples:
         kept = ~labels.is_ignored(values, self.ignore_index)
         return kept if self.where is None else kept & self.where
 
+    def result_spec(self, unreduced: list[Any]) -> list[Any]:
+        """The Explicit mesh axes of the result, given those of the unreduced loss."""
+        return unreduced if self.reduction == "none" else []
+
     def reduce(
         self, losses: jax.Array, live: jax.Array | None, class_weight: jax.Array | None = None
     ) -> jax.Array:
@@ -85,7 +89,7 @@ class Examples:
             )
             # Dividing first keeps the mean of huge losses finite.
             losses = losses * (1 / jnp.where(total == 0, jnp.inf, total))
-        return sum_all(losses)
+        return driftless_total(losses)
 
     def total(
         self, shape: Shape, dtype: DTypeLike, live: jax.Array | None, class_weight: jax.Array | None
@@ -95,7 +99,7 @@ class Examples:
         if self.weights is not None:
             weight = self.weights.astype(dtype) * (1 if weight is None else weight)
         if weight is not None:
-            return sum_all(jnp.broadcast_to(keep(live, weight), shape))
+            return driftless_total(jnp.broadcast_to(keep(live, weight), shape))
         if live is not None:
-            return sum_all(jnp.broadcast_to(live, shape).astype(dtype))
+            return driftless_total(jnp.broadcast_to(live, shape).astype(dtype))
         return jnp.asarray(1, dtype) * math.prod(jnp.asarray(n, dtype) for n in shape)

@@ -1,0 +1,1 @@
+"""What the losses share: labels, masks, weights, reductions and argument checks."""

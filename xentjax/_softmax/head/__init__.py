@@ -1,0 +1,1 @@
+"""The fused output layer: statistics of `hidden @ kernel + bias`, without storing it."""

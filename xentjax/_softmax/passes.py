@@ -1,0 +1,61 @@
+"""The three kinds of pass over the logits, each on the schedule that the table picks."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from xentjax._core.meshes import possible_shards
+from xentjax._softmax.logits import Logits, view
+from xentjax._softmax.schedules import table
+from xentjax._softmax.summary import Summary, merge_along
+from xentjax._softmax.tangents import moving_fields
+
+
+def summarize(logits: Logits) -> Summary:
+    """The summary of the classes in `logits`, which may be only some of all."""
+    parts, axis, classes = _in_shards(logits.replace(live=None), logits)
+    summary = table.run(classes, "summarize", lambda job, parts: job(parts, axis), parts)
+    if axis == logits.axis:
+        return summary
+    return jax.tree.map(lambda v: v.squeeze(logits.axis), merge_along(summary, logits.axis))
+
+
+def sum_over_classes(terms: Callable[..., Any], logits: Logits, *others: Any) -> Any:
+    """Sums each array of `terms(logits, *others)`, which is elementwise, without storing it."""
+    parts, axis, classes = _in_shards((logits, *others), logits)
+    sums = table.run(classes, "total", lambda job, parts: job(terms, parts, axis), parts)
+    return sums if axis == logits.axis else jax.tree.map(lambda v: v.sum(logits.axis), sums)
+
+
+def sweep(function: Callable[..., Any], primals: tuple[Logits, ...], *others: Any) -> Any:
+    """Calls `function(primals, *others)`, the elementwise pass that writes a gradient."""
+    classes = primals[0].values.shape[primals[0].axis]
+    return table.run(classes, "sweep", lambda job, args: job(function, *args), (primals, *others))
+
+
+def tangent_of(
+    rule: Callable[..., Any], primals: tuple[Logits, ...], tangents: Any, *others: Any
+) -> Any:
+    """Sweeps `rule(primals, tangents, *others)` so that reverse mode keeps its arguments alone."""
+    recomputed = jax.checkpoint(lambda *arguments: sweep(rule, *arguments), prevent_cse=False)
+    return recomputed(primals, [moving_fields(t) for t in tangents], *others)
+
+
+def shards_of(logits: Logits, others: Any) -> int:
+    """Into how many parts the classes may be sharded."""
+    return logits.shards or possible_shards((logits, others), logits.values.shape[logits.axis])
+
+
+def _in_shards(operands: Any, logits: Logits) -> tuple[Any, int, int]:
+    """Gives the possible shards of the classes an axis; then a shard's class axis and its length.
+
+    The schedules slice the class axis, and slicing a sharded axis would gather it.
+    """
+    axis, classes = logits.axis, logits.values.shape[logits.axis]
+    shards = shards_of(logits, operands)
+    if shards == 1:
+        return operands, axis, classes
+    local = classes // shards
+    return view(operands, axis, jnp.asarray, (shards, local)), axis + 1, local

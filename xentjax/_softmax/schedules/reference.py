@@ -1,0 +1,33 @@
+"""The interface of a schedule, and the plain schedule that all others must agree with."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from xentjax._softmax.logits import Logits
+from xentjax._softmax.summary import Summary, merge_along, of_each_class
+
+
+def summarize(logits: Logits, axis: int) -> Summary:
+    """The summary of the classes along `axis`, which is kept with size 1."""
+    return merge_along(of_each_class(logits), axis)
+
+
+def total(terms: Callable[..., Any], operands: tuple[Any, ...], axis: int) -> Any:
+    """Sums each array of `terms(*operands)`, an elementwise function, over `axis`, keeping it."""
+    return jax.tree.map(lambda v: jnp.sum(v, axis, keepdims=True), terms(*operands))
+
+
+def sweep(function: Callable[..., Any], primals: tuple[Logits, ...], *others: Any) -> Any:
+    """Calls `function(primals, *others)`, the elementwise pass that writes a gradient."""
+    return function(primals, *others)
+
+
+class Schedule(NamedTuple):
+    """The three jobs above. A schedule replaces those that it does faster or in less memory."""
+
+    summarize: Callable[[Logits, int], Summary] = summarize
+    total: Callable[[Callable[..., Any], tuple[Any, ...], int], Any] = total
+    sweep: Callable[..., Any] = sweep

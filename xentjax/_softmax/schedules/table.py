@@ -1,0 +1,42 @@
+"""Which schedule runs where."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Literal, NamedTuple
+
+from jax import lax
+
+from xentjax._softmax.schedules import cpu, cpu_few, gpu, gpu_few
+from xentjax._softmax.schedules.reference import Schedule
+
+
+class Row(NamedTuple):
+    platform: str  # as `lax.platform_dependent` names it
+    most_classes: float
+    schedule: Schedule
+
+
+# A platform takes its first row that fits, and failing that, the first "default" one that does.
+TABLE = (
+    Row("cpu", 8, cpu_few.SCHEDULE),
+    Row("cpu", math.inf, cpu.SCHEDULE),
+    Row("default", 8, gpu_few.SCHEDULE),
+    Row("default", math.inf, gpu.SCHEDULE),
+)
+
+
+def run(
+    classes: int,
+    job: Literal["summarize", "total", "sweep"],
+    call: Callable[[Any, Any], Any],
+    operands: Any,
+) -> Any:
+    """`call(schedule.job, operands)`, for the platform that the program is lowered for."""
+    fitting = [row for row in TABLE if classes <= row.most_classes]
+    jobs = {row.platform: getattr(row.schedule, job) for row in reversed(fitting)}
+    default = jobs.pop("default")
+    special = {name: partial(call, own) for name, own in jobs.items() if own is not default}
+    if not special:
+        return call(default, operands)
+    return lax.platform_dependent(operands, default=partial(call, default), **special)

@@ -1,0 +1,82 @@
+"""Functions that change no value, each named for what it keeps the compiler from doing."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import DTypeLike
+
+Tree = TypeVar("Tree")
+
+
+@jax.custom_jvp
+def uneven_rounding(x: Array) -> Array:
+    """XLA may compute `x` anew for each reader, and round it for some but not for others."""
+    return lax.optimization_barrier(x)
+
+
+uneven_rounding.defjvp(lambda primals, tangents: (uneven_rounding(primals[0]), tangents[0]))
+
+
+def shared_work(operands: Tree) -> Tree:
+    """XLA would store what two passes over `operands` both compute, such as a float32 copy.
+
+    Call it before any slicing, because jax 0.12 stores whatever goes into a barrier.
+    """
+    return lax.optimization_barrier(operands)
+
+
+def shared_work_with_trial(scalars: Tree, is_real: Array) -> Tree:
+    """As `shared_work`, for a trial step and a real one that start from these `scalars`.
+
+    A barrier would keep the real step from working in place. The scalars mean nothing unless
+    `is_real`.
+    """
+    return jax.tree.map(lambda scalar: jnp.where(is_real, scalar, 1), scalars)
+
+
+def hoisted_widening(operands: Tree, index: Any) -> tuple[Tree, Array]:
+    """jax 0.10 widens whole bfloat16 `operands` ahead of a loop that slices them at `index`."""
+    return lax.optimization_barrier((operands, index))
+
+
+def serial_loop(index: Array) -> Array:
+    """jax 0.12 runs a CPU's loop on one thread, unless it holds an operation such as a sort."""
+    return lax.sort(jnp.stack([index, index + 1]))[0]
+
+
+def joined_reductions(partial_sums: Tree) -> Tree:
+    """XLA would join a sum of `partial_sums` and theirs into one long, inaccurate run."""
+    return lax.optimization_barrier(partial_sums)
+
+
+def undone_transpose(tree: Tree) -> Tree:
+    """XLA would cancel a transposition and its inverse round elementwise work."""
+    return jax.tree.map(lambda v: lax.optimization_barrier(v) if v.shape[:1] > (1,) else v, tree)
+
+
+def folded_transpose(left: Array) -> Array:
+    """jax 0.10's CPU backend fails if it folds a transposition of `left` into a bfloat16 matmul."""
+    return lax.optimization_barrier(left)
+
+
+def dropped_result(wanted: Array, needs_second: Array) -> Array:
+    """XLA would drop a reduction's unused second result, and then store the reduction's input.
+
+    `needs_second` is computed from that result, and is true unless `wanted` is 0.
+    """
+    return jnp.where(needs_second, wanted, 0)
+
+
+def call_in_reduction(combine: Callable[..., Tree]) -> Callable[..., Tree]:
+    """The compiler crashes on an unused reduction whose body calls a jitted function."""
+    return jax.disable_jit()(combine)
+
+
+def replicated_zeros(like: Any, dtype: DTypeLike) -> Array:
+    """Zeros in the shape and sharding of `like`. XLA would put a constant on every device."""
+    if not isinstance(like, jax.core.Tracer):
+        return jnp.zeros_like(like, dtype)
+    return (jnp.isnan(like) & jnp.isinf(like)).astype(dtype)  # sharding follows the data
