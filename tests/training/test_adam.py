@@ -230,3 +230,10 @@ def test_guarded_program_grows_linearly_with_the_leaves():
         return lowered.compile().as_text().count("\n")
 
     assert lines(12) < 3 * lines(4)
+
+
+@pytest.mark.parametrize("dtype", [jnp.float8_e4m3fn, jnp.float8_e5m2, jnp.float4_e2m1fn])
+@pytest.mark.parametrize("tx", [xentjax.adam(1), xentjax.adamw(1), xentjax.scale_by_adam()])
+def test_parameters_narrower_than_half_are_refused_at_init(tx, dtype):
+    with pytest.raises(ValueError, match=rf"cannot train {np.dtype(dtype)} .* cast them"):
+        tx.init({"w": np.ones(2, dtype)})

@@ -40,7 +40,7 @@ def adam(
     nesterov: bool = False,
     compensate: bool = True,
 ) -> optax.GradientTransformationExtraArgs:
-    """Adam, for parameters and gradients of any floating-point dtype.
+    """Adam, for parameters of any floating-point dtype of 16 bits or more.
 
     At step `t`, from 1, for each entry of the gradient `g`:
 

@@ -95,6 +95,7 @@ class Settings:
         """The first moment of `param`, or `None` if it cannot be trained."""
         if not is_inexact(param):
             return None
+        _check_trainable(jnp.result_type(param))
         default = wide_dtype(jnp.result_type(param))
         if default.kind == "c" and (self.mu_dtype, self.nu_dtype) != (None, None):
             raise ValueError("Complex parameters need the default mu_dtype and nu_dtype.")
@@ -127,6 +128,16 @@ def _moment_dtype(name: str, dtype: DTypeLike) -> np.dtype:
     if result not in _MOMENT_DTYPES:
         raise ValueError(f"{name} must be float16, bfloat16, float32 or float64, not {result}.")
     return result
+
+
+def _check_trainable(dtype: np.dtype) -> None:
+    if jnp.finfo(dtype).bits < 16:
+        raise ValueError(
+            f"Adam cannot train {dtype} parameters: its steps are lost in their rounding, and "
+            "optax.apply_updates cannot add to them. Keep the parameters in bfloat16, float16 or "
+            f"float32, and cast them to {dtype} inside the loss. Leave frozen weights out of the "
+            "tree that the optimizer is given."
+        )
 
 
 def _check_range(name: str, value: Any, below: float = np.inf) -> None:
