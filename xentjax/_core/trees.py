@@ -64,7 +64,11 @@ def path_name(path: tuple[Any, ...]) -> str:
 
 def named_leaves(tree: PyTree) -> dict[str, Any]:
     """Each leaf under a name of its own."""
-    paths_and_leaves = jax.tree.leaves_with_path(tree)
+    return by_name(jax.tree.leaves_with_path(tree))
+
+
+def by_name(paths_and_leaves: list[tuple[tuple[Any, ...], Any]]) -> dict[str, Any]:
+    """Each leaf under a name of its own, made from its key path."""
     named = {path_name(path): leaf for path, leaf in paths_and_leaves}
     if len(named) == len(paths_and_leaves):
         return named

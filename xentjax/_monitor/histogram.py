@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from xentjax._core.arrays import as_array
 from xentjax._core.dtypes import accumulation_dtype
 
 _MAX_BINS = 2**16
@@ -33,7 +34,8 @@ def histogram(values: ArrayLike, *, bins: int = 30) -> Histogram:
     range is widened if the values are constant, absent, or too close to tell apart.
 
     Args:
-        values: A real array of any shape and dtype. It may be traced.
+        values: A real array of any shape and dtype. It may be traced, or be a Keras variable or a
+            PyTorch tensor.
         bins: The number of bins, a Python integer from 1 to 65,536.
 
     Returns:
@@ -48,6 +50,7 @@ def histogram(values: ArrayLike, *, bins: int = 30) -> Histogram:
     """
     if not (isinstance(bins, numbers.Integral) and 1 <= bins <= _MAX_BINS):
         raise ValueError(f"bins must be a Python integer from 1 to {_MAX_BINS}, not {bins!r}.")
+    values = jax.tree.map(lambda leaf: as_array(leaf, "values"), values)
     if _is_on_host(values):
         values = _in_a_jax_dtype(np.asarray(values))
         if _needs_64_bits(values):

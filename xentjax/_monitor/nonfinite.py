@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from xentjax._core.trees import PyTree, is_inexact, named_leaves
+from xentjax._core.arrays import inexact_arrays
+from xentjax._core.trees import PyTree, by_name
 from xentjax._training.finite import all_finite
 
 
@@ -25,11 +26,16 @@ def find_nonfinite(tree: PyTree) -> dict[str, NonfiniteCounts]:
 
     Args:
         tree: Any pytree: parameters, gradients, optimizer state, a batch, a Flax NNX module or
-            its state. Leaves that are not floating-point are passed over.
+            its state. It may be, or hold, a Keras or PyTorch model, optimizer or tensor. Leaves
+            that are not floating-point are passed over.
 
     Returns:
         A dict from each bad leaf's path, such as `"encoder/0/kernel"`, to a named tuple of counts
-        `(nan, posinf, neginf)`. It is empty if all is finite. A bare array's path is `""`.
+        `(nan, posinf, neginf)`. It is empty if all is finite. A bare array's path is `""`, and a
+        Keras variable goes by its `path`.
+
+    Raises:
+        TypeError: If a leaf is an array whose values cannot be read.
 
     Examples:
         >>> import jax.numpy as jnp, xentjax
@@ -37,19 +43,16 @@ def find_nonfinite(tree: PyTree) -> dict[str, NonfiniteCounts]:
         >>> xentjax.find_nonfinite({"layers": [layer]})
         {'layers/0/kernel': NonfiniteCounts(nan=1, posinf=0, neginf=1)}
     """
-    found = {}
-    for name, leaf in named_leaves(tree).items():
-        if isinstance(leaf, jax.core.Tracer):
-            raise TypeError(
-                "find_nonfinite needs concrete values: call it outside jax.jit, on what the step "
-                "returns. Inside, xentjax.all_finite gives a boolean array."
-            )
-        if is_inexact(leaf) and any(counts := _count(leaf)):
-            found[name] = counts
-    return found
+    counted = by_name([(path, _count(leaf)) for path, leaf in inexact_arrays(tree)])
+    return {name: counts for name, counts in counted.items() if any(counts)}
 
 
 def _count(leaf: Any) -> NonfiniteCounts:
+    if isinstance(leaf, jax.core.Tracer):
+        raise TypeError(
+            "find_nonfinite needs concrete values: call it outside jax.jit, on what the step "
+            "returns. Inside, xentjax.all_finite gives a boolean array."
+        )
     if isinstance(leaf, jax.Array):
         if all_finite(leaf):
             return NonfiniteCounts(0, 0, 0)

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from xentjax._core import marks
-from xentjax._core.trees import PyTree, inexact_leaves
+from xentjax._core.arrays import inexact_arrays
+from xentjax._core.trees import PyTree
 from xentjax._training.numerics import widen
 from xentjax._xla import reductions
 
@@ -19,7 +20,8 @@ def all_finite(tree: PyTree, *, axis_name: AxisName = None) -> Array:
     """Whether no leaf of `tree` holds a NaN or an infinity.
 
     Args:
-        tree: Any pytree. Leaves that are not floating-point count as finite.
+        tree: Any pytree, or whatever else `find_nonfinite` reads. Leaves that are not
+            floating-point count as finite.
         axis_name: Inside `jax.shard_map`, the mesh axes over which the values differ. Every
             device along them gets the same answer.
 
@@ -31,7 +33,8 @@ def all_finite(tree: PyTree, *, axis_name: AxisName = None) -> Array:
         >>> print(xentjax.all_finite({"w": jnp.array([1.0, jnp.inf]), "step": 3}))
         False
     """
-    finite = _all([jnp.array(True), *map(_is_finite, inexact_leaves(tree))])
+    flags = [_is_finite(jnp.asarray(leaf)) for _, leaf in inexact_arrays(tree)]
+    finite = _all([jnp.array(True), *flags])
     if axis_name is None:
         return finite
     return lax.psum((~finite).astype(jnp.int32), axis_name) == 0
