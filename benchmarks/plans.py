@@ -14,6 +14,7 @@ import optax
 import xentjax
 from benchmarks.problems import Problem
 from benchmarks.suites import optax_loss
+from xentjax._xla import rounding
 from xentjax.examples.unet import data, settings, training
 
 Like = jax.ShapeDtypeStruct
@@ -71,6 +72,18 @@ def matmul_dtypes(hlo: str) -> set[str]:
     dtypes = dict(re.findall(r"(%\S+) = (\w+)\[", hlo))
     calls = re.findall(r" dot\((%\S+), (%[\w.-]+)|custom-call\((%\S+), (%[\w.-]+).*cublas", hlo)
     return {dtypes[name] for call in calls for name in call if name}
+
+
+def skipped_casts() -> None:
+    """The harm that `_xla.rounding` prevents: a cast to half precision and back is dropped."""
+    x = Like((64,), "float32")
+    for dtype in (jnp.float16, jnp.bfloat16):
+        plain = h100.plan(lambda x, dtype=dtype: x.astype(dtype).astype(x.dtype) - x, x)
+        assert "f16[" not in plain.hlo, "XLA now keeps the cast, and `_xla.rounding` may be idle."
+        for workaround in (rounding.round_to, rounding.overflow_as):
+            kept = h100.plan(lambda x, f=workaround, dtype=dtype: f(x, dtype) - x, x)
+            assert "reduce-precision(" in kept.hlo
+    print("\nThe compiler skips a plain cast to half precision and back, but not `_xla.rounding`.")
 
 
 def everything() -> None:
@@ -145,4 +158,5 @@ if __name__ == "__main__":
     print(f"Plans of jax {jax.__version__} for an H100. These are not timings.\n")
     losses()
     head()
+    skipped_casts()
     everything()

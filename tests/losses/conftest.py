@@ -4,7 +4,7 @@ import pytest
 from xentjax._softmax.schedules import gpu, table
 
 
-@pytest.fixture(scope="module", params=["native", "foreign"])
+@pytest.fixture(scope="module", params=["native", pytest.param("foreign", marks=pytest.mark.slow)])
 def schedule(request):
     """Runs a test on this platform's schedules, and on the other platforms'."""
     if request.param == "native":

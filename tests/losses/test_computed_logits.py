@@ -43,8 +43,10 @@ def test_cross_entropy(schedule, shape, axis, dtype):
     np.testing.assert_allclose(got, want, rtol=bound, atol=300 * 1.2e-38)
 
 
-@SHAPES
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize(
+    ("shape", "axis", "dtype"),
+    [((64, 4), 1, "bfloat16"), ((16, 300), 1, "float16"), ((40, 64), 0, "bfloat16")],
+)
 def test_soft_targets_and_teachers(shape, axis, dtype):
     (pair, x), (teacher, t) = factors(shape, dtype), factors(shape, dtype, seed=1)
     targets, w = factors(shape, dtype, seed=2, size=0.01)

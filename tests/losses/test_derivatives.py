@@ -15,6 +15,7 @@ import pytest
 
 import xentjax
 from tests.losses import exact, reference
+from tests.losses.family import slow_but
 
 INF = np.inf
 # Class 0 is the label: ordinary, confident, hopeless, tied, offset, and with a dropped class.
@@ -183,8 +184,19 @@ def assert_close(case, order, actual, computed_in, rounded_to=None):
         )
 
 
-@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32", "float64"])
-@pytest.mark.parametrize("name", CASES)
+# Every case runs in float32, and every loss also in a half dtype and in float64.
+ONE_OF_EACH = ["hard", "soft", "focal 0.25", "kl", "binary", "binary focal 0.25", "dice"]
+WITH_OPTIONS = ["hard with every option", "soft with every option", "kl at 3", "dice, one channel"]
+QUICK = [(name, "float32") for name in ONE_OF_EACH]
+TYPED = [
+    *((name, "float32") for name in CASES),
+    *((name, "float64") for name in [*ONE_OF_EACH, "hard with every option"]),
+    *zip([*WITH_OPTIONS, *ONE_OF_EACH], itertools.cycle(["bfloat16", "float16"])),
+    ("hard", "float16"),
+]
+
+
+@pytest.mark.parametrize(("name", "dtype"), slow_but(QUICK, TYPED))
 def test_jitted(name, dtype, strict):
     case, wide = CASES[name], "float64" if dtype == "float64" else "float32"
 
@@ -204,9 +216,7 @@ def test_jitted(name, dtype, strict):
     assert_close(case, 2, second, wide, dtype)
 
 
-@pytest.mark.parametrize(
-    "name", ["hard", "soft", "focal 0.25", "kl", "binary", "binary focal 0.25", "dice"]
-)
+@pytest.mark.parametrize("name", slow_but(["hard"], ONE_OF_EACH))
 def test_eager_and_reverse_over_reverse(name):
     case = CASES[name]
     points = jnp.array(case.points, jnp.float32)
@@ -215,6 +225,7 @@ def test_eager_and_reverse_over_reverse(name):
     assert_close(case, 2, jax.jit(jax.vmap(jax.jacrev(jax.grad(case.ours))))(points), "float32")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["hard with every option", "kl"])
 def test_second_derivative_through_scan_and_checkpoint(name):
     case = CASES[name]

@@ -25,7 +25,7 @@ def test_float_labels(labels):
     )
 
 
-def test_float16_volume_with_huge_logits(schedule):
+def test_float16_volume_with_huge_logits():
     """Each voxel's loss is finite, but their float16 sum is not."""
     rng = np.random.default_rng(0)
     logits = rng.uniform(-331, 382, (2, 8, 9, 16, 135)).astype(np.float16)
@@ -114,7 +114,7 @@ def test_weights_smoothing_and_ignore_index_follow_pytorch():
 
 @pytest.mark.parametrize("classes", [3, 20])
 @pytest.mark.parametrize("options", [{}, {"softcap": 30.0, "label_smoothing": 0.1}])
-def test_overflowed_logits_are_not_hidden(schedule, classes, options):
+def test_overflowed_logits_are_not_hidden(classes, options):
     logits = np.zeros((6, classes), np.float32)
     logits[0, 0], logits[1, 1], logits[2, 0], logits[3, -1], logits[4] = NAN, NAN, INF, INF, -INF
     losses, pullback = jax.vjp(lambda x: xentjax.cross_entropy(x, [0] * 6, **options), logits)
@@ -271,6 +271,7 @@ def test_no_false_alarm_from_jax_debug_nans():
         )
 
 
+@pytest.mark.slow
 def test_agrees_with_optax_on_ordinary_input():
     logits, labels, _ = batch((6, 11))
     logits, other = logits / 3, batch((6, 11), 1)[0]

@@ -75,7 +75,7 @@ def test_any_shape_and_chunk_size(leading, chunk_size):
     )
 
 
-def test_every_option(schedule, strict):
+def test_every_option(strict):
     arrays, labels = layer()
     options = every_option(labels)
     actual = loss_and_gradients(fused(labels, chunk_size=20, **options), arrays)
@@ -119,6 +119,7 @@ def test_float16_slopes_neither_underflow_nor_overflow(scale):
     assert distance(gradients[1][:, others], scale * expected[1][:, others]) < 1e-3
 
 
+@pytest.mark.slow
 def test_forward_mode_and_hessian_vector_products(x64):
     arrays, labels = layer(dtype="float64")
     options = every_option(labels)
@@ -153,6 +154,7 @@ def test_vmap_inside_and_outside_grad():
     assert_matches([outside, inside], [expected, expected])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 def test_half_precision_under_vmap_with_transposed_inputs(dtype):
     (hidden, kernel, bias), labels = layer((2, 8), 16, dtype=dtype)

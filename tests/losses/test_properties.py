@@ -13,7 +13,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import xentjax
 from tests.losses import reference
-from tests.losses.family import LOSSES, batch, with_gradient
+from tests.losses.family import LOSSES, batch, slow_but, with_gradient
 
 seeds = st.integers(0, 2**32 - 1)
 junk = st.sampled_from([np.nan, np.inf, -np.inf, 3e38, 0.0])
@@ -26,7 +26,7 @@ def assert_same(a, b):
         assert_allclose(x, y, rtol=5e-6, atol=1e-7, equal_nan=False)
 
 
-@pytest.mark.parametrize("name", LOSSES)
+@pytest.mark.parametrize("name", slow_but(["cross_entropy", "binary_cross_entropy"], LOSSES))
 @given(seed=seeds, junk=junk)
 def test_dropped_example_equals_deleted(name, seed, junk):
     logits, labels, where = batch((4, 3, 10), seed)
@@ -38,6 +38,7 @@ def test_dropped_example_equals_deleted(name, seed, junk):
     assert_array_equal(gradient[~where], 0)
 
 
+@pytest.mark.slow
 @given(seed=seeds, junk=junk)
 def test_dropped_example_may_hold_any_target_or_weight(seed, junk):
     logits, targets = batch((3, 4), seed)[0], np.full((3, 4), 0.25, np.float32)
@@ -58,9 +59,9 @@ def test_dropped_example_may_hold_any_target_or_weight(seed, junk):
     ("name", "options"),
     [
         ("cross_entropy", SMOOTH),
-        ("soft_cross_entropy", SMOOTH),
-        ("focal_loss", {}),
-        ("kl_divergence", {"temperature": 2.0}),
+        pytest.param("soft_cross_entropy", SMOOTH, marks=pytest.mark.slow),
+        pytest.param("focal_loss", {}, marks=pytest.mark.slow),
+        pytest.param("kl_divergence", {"temperature": 2.0}, marks=pytest.mark.slow),
     ],
 )
 @given(seed=seeds, junk=junk)
@@ -87,9 +88,11 @@ def random_options(labels, where, classes, seed):
     }
 
 
-@pytest.mark.parametrize(("classes", "axis"), [(3, 2), (150, 2), (21, 1), (5, 0)])
+@pytest.mark.parametrize(
+    ("classes", "axis"), slow_but([(3, 2), (21, 1)], [(3, 2), (150, 2), (21, 1), (5, 0)])
+)
 @given(seed=seeds)
-def test_every_option_on_any_axis_with_ids_or_one_hot(schedule, classes, axis, seed):
+def test_every_option_on_any_axis_with_ids_or_one_hot(classes, axis, seed):
     logits, labels, where = batch((2, 4, classes), seed)
     options = random_options(labels, where, classes, seed)
     expected_value, expected_gradient = reference.with_options(
@@ -105,6 +108,7 @@ def test_every_option_on_any_axis_with_ids_or_one_hot(schedule, classes, axis, s
         assert_allclose(gradient, expected_gradient, atol=5e-6 * np.abs(expected_gradient).max())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["focal_loss", "dice_loss"])
 def test_any_axis_equals_the_last(name):
     logits, labels, where = batch((2, 4, 12))
@@ -112,7 +116,7 @@ def test_any_axis_equals_the_last(name):
     assert_same((value, gradient.swapaxes(1, 2)), compiled(LOSSES[name])(logits, labels, where))
 
 
-def test_kl_on_any_axis_and_schedule(schedule):
+def test_kl_on_any_axis():
     student, teacher = (batch((3, 300), seed)[0] for seed in (0, 1))
     log_p, log_q = (
         x - np.logaddexp.reduce(np.float64(x), 1, keepdims=True) for x in (student, teacher)
@@ -146,7 +150,7 @@ def test_total_weight_of_binary_targets():
     assert_allclose(mean, np.log(2), rtol=1e-6)
 
 
-@pytest.mark.parametrize("name", LOSSES)
+@pytest.mark.parametrize("name", slow_but(["cross_entropy", "dice_loss"], LOSSES))
 @pytest.mark.parametrize("size", [0, 4])
 def test_nothing_live_gives_zero(name, size):
     logits, labels, where = batch((size, 3, 10))

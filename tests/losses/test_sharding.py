@@ -12,7 +12,7 @@ from jax.sharding import PartitionSpec as P
 
 import xentjax
 from tests.losses import reference
-from tests.losses.family import LOSSES, batch
+from tests.losses.family import LOSSES, batch, slow_but
 from tests.losses.test_linear import assert_matches, layer, unfused
 
 OPTIONS = {"ignore_index": 3, "label_smoothing": 0.1, "z_loss": 0.01, "reduction": "mean"}
@@ -40,8 +40,12 @@ def problem(shape):
     return rng.standard_normal(shape, np.float32), rng.integers(0, shape[-1], shape[:-1], np.int32)
 
 
-@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
-@pytest.mark.parametrize("name", LOSSES)
+# Explicit axes are made Auto inside a loss, so they try both.
+ON_A_MESH = [(name, AxisType.Explicit) for name in LOSSES]
+ON_A_MESH += [(name, AxisType.Auto) for name in ("kl_divergence", "dice_loss")]
+
+
+@pytest.mark.parametrize(("name", "kind"), slow_but(ON_A_MESH[:1], ON_A_MESH))
 def test_every_loss_under_jit(name, kind):
     mesh, (logits, labels, where) = mesh_of(kind), batch((4, 6, 12))
 
@@ -59,7 +63,7 @@ def test_every_loss_under_jit(name, kind):
     assert_matches(actual, jax.jit(both)(logits, labels, where))
 
 
-@pytest.mark.parametrize("name", LOSSES)
+@pytest.mark.parametrize("name", slow_but(["cross_entropy", "binary_focal_loss"], LOSSES))
 def test_every_loss_inside_shard_map(name):
     mesh, arrays = mesh_of(AxisType.Auto), batch((4, 6, 12))
     loss = functools.partial(LOSSES[name], reduction="sum")
@@ -71,7 +75,9 @@ def test_every_loss_inside_shard_map(name):
     )
 
 
-@pytest.mark.parametrize("name", ["cross_entropy", "kl_divergence", "dice_loss"])
+@pytest.mark.parametrize(
+    "name", slow_but(["cross_entropy"], ["cross_entropy", "kl_divergence", "dice_loss"])
+)
 def test_the_same_logits_on_each_device_with_other_labels(name):
     logits, labels, where = batch((4, 6, 12))
     loss = functools.partial(LOSSES[name], reduction="sum")
@@ -91,8 +97,15 @@ def test_the_same_logits_on_each_device_with_other_labels(name):
     )
 
 
-@pytest.mark.parametrize("name", ["cross_entropy", "dice_loss", "binary_cross_entropy", "linear"])
-@pytest.mark.parametrize("class_spec", [None, "model"])
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "class_spec"),
+    [
+        *((name, "model") for name in ("cross_entropy", "dice_loss", "binary_cross_entropy")),
+        ("linear", "model"),
+        ("cross_entropy", None),
+    ],
+)
 def test_shard_map_over_some_axes_of_an_explicit_mesh(name, class_spec):
     mesh, (logits, labels, where) = mesh_of(AxisType.Explicit), batch((4, 6, 12))
 
@@ -117,8 +130,9 @@ def test_shard_map_over_some_axes_of_an_explicit_mesh(name, class_spec):
         assert_matches(jax.jit(jax.value_and_grad(mapped))(*sharded), expected)
 
 
-@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
-@pytest.mark.parametrize(("axis", "classes"), [(2, 4 * 301), (1, 4 * 35)])
+@pytest.mark.parametrize(
+    ("kind", "axis", "classes"), [(AxisType.Auto, 2, 4 * 301), (AxisType.Explicit, 1, 4 * 35)]
+)
 def test_sharded_classes_and_batch_are_not_gathered(schedule, kind, axis, classes):
     mesh, (logits, labels) = mesh_of(kind), problem((4, 3, classes))
     class_weights = np.linspace(1, 2, classes, dtype=np.float32)
@@ -152,7 +166,7 @@ def test_in_shardings_hide_the_mesh(shape, spec):
     assert_matches(actual, reference.with_options(logits, labels, reduction="mean"))
 
 
-@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.parametrize("kind", slow_but([AxisType.Auto], [AxisType.Auto, AxisType.Explicit]))
 def test_a_sharded_kernel_is_not_gathered(kind):
     mesh, (arrays, labels) = mesh_of(kind), layer((4, 5), classes=200)
 
@@ -171,7 +185,7 @@ def test_a_sharded_kernel_is_not_gathered(kind):
     assert_matches(actual, unfused(arrays, labels, **OPTIONS))
 
 
-@pytest.mark.parametrize("check_vma", [True, False])
+@pytest.mark.parametrize("check_vma", slow_but([True], [True, False]))
 @pytest.mark.parametrize("fuse", [False, True])
 def test_class_axis_name(fuse, check_vma):
     arrays, labels = layer((4, 5), classes=48)

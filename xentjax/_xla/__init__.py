@@ -1,5 +1,5 @@
 """Every workaround for the compiler.
 
-`python -m benchmarks.workarounds` shows the harm that each one prevents. One that prevents none on
-any supported jax is to be deleted.
+`python -m benchmarks.workarounds` shows the harm that each one prevents, and for `rounding`,
+`python -m benchmarks.plans` does. One that prevents none on any supported jax is to be deleted.
 """

@@ -1,7 +1,7 @@
 """Rounding to float16 and bfloat16 that the compiler cannot skip.
 
-XLA may drop a cast to a narrow dtype that is cast straight back, as "excess precision". Code
-that needs to know what the cast loses, or whether it overflows, asks here instead.
+For a GPU, XLA drops a cast to a narrow dtype that is cast straight back, as "excess precision".
+Code that needs to know what the cast loses, or whether it overflows, asks here instead.
 """
 
 import functools

@@ -22,13 +22,11 @@ from xentjax._softmax.summary import (
     reduce_along,
     weighted_terms,
 )
-from xentjax._xla import prevent
 
 _BLOCK = 512
 
 
 def summarize(logits: Logits, axis: int) -> Summary:
-    logits = logits.replace(values=prevent.shared_work(logits.values))
     if axis == logits.values.ndim - 1:
         return _merge(of_each_class, logits, axis)
     # Along other axes, a GPU's shared memory holds two running results and no more.

@@ -26,6 +26,11 @@ TABLE = (
 )
 
 
+def fitting(classes: int) -> dict[str, Row]:
+    """The row of each platform that has one for that many classes."""
+    return {row.platform: row for row in reversed(TABLE) if classes <= row.most_classes}
+
+
 def run(
     classes: int,
     job: Literal["summarize", "total", "sweep"],
@@ -33,8 +38,7 @@ def run(
     operands: Any,
 ) -> Any:
     """`call(schedule.job, operands)`, for the platform that the program is lowered for."""
-    fitting = [row for row in TABLE if classes <= row.most_classes]
-    jobs = {row.platform: getattr(row.schedule, job) for row in reversed(fitting)}
+    jobs = {platform: getattr(row.schedule, job) for platform, row in fitting(classes).items()}
     default = jobs.pop("default")
     special = {name: partial(call, own) for name, own in jobs.items() if own is not default}
     if not special:

@@ -15,7 +15,9 @@ SOFTMAX_LOSSES = {
 
 
 @pytest.mark.parametrize("name", SOFTMAX_LOSSES)
-@pytest.mark.parametrize("shape", [(61, 50257), (2, 1001, 1024)], ids=str)
+@pytest.mark.parametrize(
+    "shape", [(61, 50257), pytest.param((2, 1001, 1024), marks=pytest.mark.slow)], ids=str
+)
 def test_classes_that_no_block_divides_are_not_copied(name, shape):
     logits = jax.ShapeDtypeStruct(shape, jnp.bfloat16)
     labels = jax.ShapeDtypeStruct(shape[:1] + shape[2:], jnp.int32)

@@ -3,17 +3,12 @@
 import jax
 import jax.numpy as jnp
 import pytest
-from jax.extend.core import jaxprs_in_params
 
 import xentjax
+from benchmarks.workarounds import count_calls_in_reductions
 
 
-def reduction_bodies(jaxpr):
-    for equation in jaxpr.eqns:
-        for inner in jaxprs_in_params(equation.params):
-            yield from [inner] if equation.primitive.name == "reduce" else reduction_bodies(inner)
-
-
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("shape", "axis"), [((2, 3), 1), ((2, 600), 1), ((2, 600, 2), 1), ((2**14, 3), 1)]
 )
@@ -30,6 +25,6 @@ def test_no_reduction_calls_a_function(shape, axis):
         grads = xentjax.clip_by_global_norm(1.0).update(jax.grad(loss)(x), ())[0]
         return tx.update(grads, tx.init(x), x), xentjax.histogram(x)
 
-    bodies = list(reduction_bodies(jax.make_jaxpr(step)(jnp.zeros(shape, jnp.float16)).jaxpr))
-    assert bodies
-    assert not [eqn for body in bodies for eqn in body.eqns if list(jaxprs_in_params(eqn.params))]
+    program = jax.make_jaxpr(step)(jnp.zeros(shape, jnp.float16))
+    assert " reduce[" in str(program)
+    assert count_calls_in_reductions(program.jaxpr) == 0

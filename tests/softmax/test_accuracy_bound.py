@@ -1,6 +1,7 @@
 """Hard labels stay within (8 + gap / 2) float32 epsilons, on every schedule and size."""
 
 import functools
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +12,9 @@ from hypothesis import strategies as st
 
 import xentjax
 from tests.losses import reference
+from xentjax._softmax.logits import Logits, along
+from xentjax._softmax.schedules import gpu, table
+from xentjax._softmax.statistics import finish
 
 
 @functools.partial(jax.jit, static_argnums=2)
@@ -19,9 +23,26 @@ def losses_and_gradient(logits, labels, axis):
     return losses, pullback(jnp.ones_like(losses))[0]
 
 
-def assert_within_bound(logits, labels, axis=-1):
+@functools.partial(jax.jit, static_argnums=2)
+def on_a_gpus_schedule(logits, labels, axis):
+    """The same from that schedule's summary. A gradient takes no more from a schedule."""
+    axis, classes = axis % 2, logits.shape[axis]
+    ids = along(jnp.arange(classes), axis, 2)
+    recipe = Logits(logits, ids, labels=jnp.expand_dims(labels, axis), axis=axis)
+    # A GPU spreads a block over 32 threads. A CPU walks it alone, so it gets one share.
+    with mock.patch.object(gpu, "_BLOCK", gpu._BLOCK // 32):
+        summary = table.fitting(classes)["default"].schedule.summarize(recipe, axis)
+    stats = finish(summary, None, None)
+    small, lead = stats.probabilities(recipe.scores())
+    return stats.label_loss.squeeze(axis), (small + (lead - recipe.is_label())).astype(logits.dtype)
+
+
+BOTH = pytest.mark.parametrize("run", [losses_and_gradient, on_a_gpus_schedule], ids=["own", "gpu"])
+
+
+def assert_within_bound(run, logits, labels, axis=-1):
     """`logits` has its classes last; they are moved to `axis` for the call."""
-    losses, gradient = losses_and_gradient(np.moveaxis(logits, -1, axis), labels, axis)
+    losses, gradient = run(np.moveaxis(logits, -1, axis), labels, axis)
     assert losses.dtype == np.float32
     assert gradient.dtype == logits.dtype
     gradient = np.moveaxis(np.asarray(gradient, np.float64), axis, -1)
@@ -49,6 +70,7 @@ def hard_rows(classes):
     return logits, labels
 
 
+@BOTH
 @pytest.mark.parametrize(
     ("classes", "axis", "dtype"),
     [
@@ -57,27 +79,28 @@ def hard_rows(classes):
         (8, 0, "float32"),
         (31, -1, "float32"),
         (135, 0, "float32"),
-        (135, 0, "float16"),
+        pytest.param(135, 0, "float16", marks=pytest.mark.slow),
         (1001, -1, "float16"),
-        (1003, 0, "float32"),
-        (32000, -1, "float32"),
+        pytest.param(1003, 0, "float32", marks=pytest.mark.slow),
+        pytest.param(32000, -1, "float32", marks=pytest.mark.slow),
         (50257, -1, "float32"),
-        (50257, -1, "bfloat16"),
+        pytest.param(50257, -1, "bfloat16", marks=pytest.mark.slow),
     ],
 )
-def test_hard_rows(schedule, classes, axis, dtype):
+def test_hard_rows(run, classes, axis, dtype):
     logits, labels = hard_rows(classes)
-    assert_within_bound(logits.astype(jnp.dtype(dtype)), labels, axis)
+    assert_within_bound(run, logits.astype(jnp.dtype(dtype)), labels, axis)
 
 
+@BOTH
 @given(
     st.lists(st.floats(-80, 80, width=32, allow_subnormal=False), min_size=13, max_size=13),
     st.floats(-(2.0**20), 2.0**20, width=32),
     st.sampled_from([1e-3, 0.1, 1]),
 )
-def test_any_row(schedule, row, offset, scale):
+def test_any_row(run, row, offset, scale):
     logits = np.tile(np.float32(np.array(row) * scale + offset), (13, 1))
-    assert_within_bound(logits, np.arange(13))
+    assert_within_bound(run, logits, np.arange(13))
 
 
 def test_gradient_is_rounded_after_the_mean_and_the_loss_scale():

@@ -1,0 +1,266 @@
+"""The harm that each function of `xentjax._xla` prevents: `python -m benchmarks.workarounds`.
+
+Each case measures the library on the CPU as it is, and with one workaround replaced by the plain
+code. Nothing is timed, so the tests run the same cases. Only a GPU skips casts, so
+`_xla.rounding` is checked by `benchmarks.plans`.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import re
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import lax
+from jax.extend.core import jaxprs_in_params
+
+import xentjax
+from xentjax._xla import prevent, reductions, sums
+
+Like = jax.ShapeDtypeStruct
+EPS = 2.0**-23
+JAX = ".".join(jax.__version__.split(".")[:2])
+EVERY_JAX = ("0.10", "0.11", "0.12")
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    workaround: Callable[..., Any]
+    plain: Callable[..., Any]  # what one would write without it
+    harm: Callable[[], float]  # its docstring says what it measures
+    limit: float  # the harm is at most this with the workaround, and more without
+    needed_on: tuple[str, ...] = EVERY_JAX
+
+    def __str__(self) -> str:
+        return f"{self.workaround.__name__}, {self.harm.__name__}"
+
+    @contextlib.contextmanager
+    def removed(self) -> Iterator[None]:
+        name = self.workaround.__name__
+        with contextlib.ExitStack() as stack:
+            for module in [m for n, m in sys.modules.items() if n.startswith("xentjax.")]:
+                if vars(module).get(name) is self.workaround:
+                    stack.enter_context(mock.patch.object(module, name, self.plain))
+            jax.clear_caches()
+            stack.callback(jax.clear_caches)
+            yield
+
+
+def compiled(function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    with jax.default_device(jax.devices("cpu")[0]):
+        return jax.jit(function, **options).lower(*arguments).compile()
+
+
+def run(function: Callable[..., Any], *arguments: Any) -> Any:
+    return jax.tree.map(np.float64, compiled(function, *arguments)(*arguments))
+
+
+def temporaries(function: Callable[..., Any], large: Any, *others: Any, **options: Any) -> float:
+    """Over the size of `large`."""
+    memory = compiled(function, large, *others, **options).memory_analysis()
+    return memory.temp_size_in_bytes / sum(
+        a.size * a.dtype.itemsize for a in jax.tree.leaves(large)
+    )
+
+
+def gradient_of_computed_logits() -> float:
+    """Error of the gradient, when bfloat16 logits are computed in the same program."""
+    rng = np.random.default_rng(0)
+    a, b = (v.astype(jnp.bfloat16) for v in (100 * rng.normal(size=(64, 4)), rng.random((64, 4))))
+    x, labels = np.float64(a * b), np.zeros(64, int)
+    gradient = jax.grad(lambda x: xentjax.cross_entropy(x, labels).sum())
+    want = np.exp(x - np.logaddexp.reduce(x, 1, keepdims=True)) - np.eye(4)[labels]
+    return np.abs(run(lambda a, b: gradient(a * b), a, b) - want).max()
+
+
+def loss_on_the_last_axis() -> float:
+    """Temporaries over the logits' size."""
+    return temporaries(xentjax.cross_entropy, Like((64, 4096), "bfloat16"), Like((64,), "int32"))
+
+
+def loss_without_labels() -> float:
+    """Temporaries over the logits' size."""
+    logits = Like((64, 4096), "bfloat16")
+    return temporaries(xentjax.kl_divergence, logits, logits)
+
+
+def loss_on_a_middle_axis() -> float:
+    """Temporaries over the logits' size."""
+    loss = functools.partial(xentjax.cross_entropy, axis=1)
+    return temporaries(loss, Like((2, 128, 1024), "bfloat16"), Like((2, 1024), "int32"))
+
+
+def gradient_of_kl() -> float:
+    """Temporaries over the logits' size."""
+    both = jax.value_and_grad(functools.partial(xentjax.kl_divergence, reduction="mean"))
+    return temporaries(both, *[Like((64, 4096), "bfloat16")] * 2)
+
+
+def gradient_of_dice() -> float:
+    """Temporaries over the logits' size."""
+    both = jax.value_and_grad(functools.partial(xentjax.dice_loss, reduction="mean"))
+    return temporaries(both, Like((2, 512, 256), "bfloat16"), Like((2, 512), "int32"))
+
+
+def fused_layer() -> float:
+    """Temporaries over the kernel's size."""
+
+    def loss(kernel: jax.Array, hidden: jax.Array) -> jax.Array:
+        return xentjax.linear_cross_entropy(hidden, kernel, np.arange(8), chunk_size=128)
+
+    return temporaries(loss, Like((64, 8192), "bfloat16"), Like((8, 64), "bfloat16"))
+
+
+def loops_on_one_thread() -> float:
+    """Loops that XLA marks to run as one serial kernel."""
+    loss = functools.partial(xentjax.cross_entropy, axis=1)
+    program = compiled(loss, Like((2, 128, 2**16), "float16"), Like((2, 2**16), "int32"))
+    return len(re.findall(r"call\(.*xla_cpu_small_call", program.as_text()))
+
+
+def mean_of_equal_losses() -> float:
+    """Error in float32 epsilons."""
+    logits = np.tile(np.float32([0.3, 0]), (15, 16, 17, 1))
+    loss = functools.partial(xentjax.cross_entropy, reduction="mean")
+    mean = run(loss, logits, np.zeros(logits.shape[:-1], np.int32))
+    return abs(mean / np.log1p(np.exp(-np.float64(logits.flat[0]))) - 1) / EPS
+
+
+def gradient_over_a_short_axis() -> float:
+    """Exponentials computed with 4 classes on the last axis, which does not vectorise."""
+    gradient = jax.grad(functools.partial(xentjax.cross_entropy, reduction="sum"))
+    program = compiled(gradient, Like((512, 4), "bfloat16"), Like((512,), "int32")).as_text()
+    return len(
+        re.findall(r"f32\[512,4\]\{1,0\} exponential|f32\[4,512\]\{0,1\} exponential", program)
+    )
+
+
+def half_matmuls() -> float:
+    """Whether the fused layer's bfloat16 gradient fails to run."""
+    loss = functools.partial(xentjax.linear_cross_entropy, chunk_size=50, reduction="mean")
+    arrays = np.ones((64, 16), jnp.bfloat16), np.ones((16, 2000), jnp.bfloat16), np.arange(64)
+    try:
+        run(jax.grad(loss, (0, 1)), *arrays)
+    except jax.errors.JaxRuntimeError:
+        return 1
+    return 0
+
+
+def calls_in_reductions() -> float:
+    """Calls in the bodies of reductions. The crash itself would end this process."""
+    program = jax.make_jaxpr(xentjax.cross_entropy)(Like((2, 3), "float32"), Like((2,), "int32"))
+    return count_calls_in_reductions(program.jaxpr)
+
+
+def count_calls_in_reductions(jaxpr: Any, inside: bool = False) -> int:
+    return sum(
+        inside + count_calls_in_reductions(inner, eqn.primitive.name == "reduce")
+        for eqn in jaxpr.eqns
+        for inner in jaxprs_in_params(eqn.params)
+    )
+
+
+def state_of_a_sharded_weight() -> float:
+    """Adam's moments that are whole on every device."""
+    mesh = jax.sharding.Mesh(jax.devices("cpu")[:2], ["x"])
+    weight = Like((8,), "float32", sharding=jax.NamedSharding(mesh, jax.P("x")))
+    state = jax.jit(xentjax.scale_by_adam().init).lower(weight).compile().output_shardings
+    return sum(s.is_fully_replicated for s in jax.tree.leaves(state)) - 1  # less the step count
+
+
+def guarded_adam() -> float:
+    """Temporaries over the weights' size."""
+    tx, weights = xentjax.skip_nonfinite(xentjax.adam(1e-3)), Like((512, 512), "float32")
+
+    def step(params: jax.Array, state: Any, grads: jax.Array) -> Any:
+        updates, state = tx.update(grads, state, params)
+        return optax.apply_updates(params, updates), state
+
+    state = jax.eval_shape(tx.init, weights)
+    return temporaries(step, weights, state, weights, donate_argnums=(0, 1))
+
+
+def finite_check() -> float:
+    """Temporaries over the array's size."""
+    return temporaries(lambda x: xentjax.all_finite(2 * x), Like((512, 512), "float32"))
+
+
+def copies_of_the_verdict() -> float:
+    """Instructions for each leaf, in a step that selects 24 leaves by `all_finite`."""
+
+    def step(leaves: list[jax.Array]) -> list[jax.Array]:
+        finite = xentjax.all_finite(leaves)
+        return [jnp.where(finite, leaf, 0) for leaf in leaves]
+
+    return (
+        compiled(step, [Like((8 + i,), "float32") for i in range(24)]).as_text().count(" = ") / 24
+    )
+
+
+def same(x: Any, *others: Any) -> Any:
+    return x
+
+
+def plain_max_and_pick(values: jax.Array, is_picked: jax.Array, axis: int) -> Any:
+    picked = jnp.where(is_picked, values, 0).sum(axis)
+    best, picked = (lax.bitcast_convert_type(v, jnp.int32) for v in (values.max(axis), picked))
+    return jnp.where(best < 0, best ^ (2**31 - 1), best), picked
+
+
+CASES = [
+    Case(prevent.uneven_rounding, same, gradient_of_computed_logits, 0.01),
+    Case(prevent.shared_work, same, gradient_of_kl, 0.15, ("0.10", "0.12")),
+    Case(prevent.shared_work, same, gradient_of_dice, 0.5),
+    Case(prevent.shared_work_with_trial, same, guarded_adam, 0.1),
+    Case(prevent.hoisted_widening, lambda *both: both, loss_on_a_middle_axis, 0.5, ("0.10",)),
+    Case(prevent.hoisted_widening, lambda *both: both, fused_layer, 0.5, ("0.10",)),
+    Case(prevent.serial_loop, same, loops_on_one_thread, 0, ("0.12",)),
+    Case(prevent.joined_reductions, same, mean_of_equal_losses, 8),
+    Case(prevent.undone_transpose, same, gradient_over_a_short_axis, 0),
+    Case(prevent.folded_transpose, same, half_matmuls, 0, ("0.10",)),
+    Case(prevent.dropped_result, same, loss_without_labels, 0.15),
+    Case(prevent.call_in_reduction, same, calls_in_reductions, 0),
+    Case(prevent.replicated_zeros, jnp.zeros_like, state_of_a_sharded_weight, 0),
+    Case(
+        reductions.unstored_sum_and_count,
+        lambda terms, flags, axis: (terms.sum(axis), flags.sum(axis)),
+        loss_on_the_last_axis,
+        0.15,
+    ),
+    Case(reductions.unstored_sum, jnp.sum, loss_without_labels, 0.15),
+    Case(reductions.unstored_max_and_pick, plain_max_and_pick, loss_on_the_last_axis, 0.15),
+    Case(reductions.unstored_all_finite, lambda x: jnp.isfinite(x).all(), finite_check, 0.1),
+    Case(reductions.uncopied_all, lambda flags: jnp.stack(flags).all(), copies_of_the_verdict, 60),
+    Case(sums.driftless_sum, jnp.sum, mean_of_equal_losses, 8),
+]
+
+
+def main() -> None:
+    jax.config.update("jax_num_cpu_devices", 2)
+    print(
+        f"jax {jax.__version__}\n\n| Workaround | Measure | With | Without | |\n" + "|---" * 5 + "|"
+    )
+    for case in CASES:
+        harm = case.harm()
+        with case.removed():
+            without = case.harm()
+        verdict = "FAILS" if harm > case.limit else "needed" if without > case.limit else "idle"
+        cells = (
+            case.workaround.__name__,
+            case.harm.__doc__,
+            f"{harm:.3g}",
+            f"{without:.3g}",
+            verdict,
+        )
+        print(f"| {' | '.join(cells)} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

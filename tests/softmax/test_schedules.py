@@ -1,0 +1,128 @@
+"""Every schedule in the table against the reference, and the reference against float64.
+
+Each is called directly, whichever platform it is for.
+"""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+from xentjax._softmax.logits import UNIFORM_WEIGHT, Logits, along
+from xentjax._softmax.schedules import reference, table
+
+
+def cases(sizes):
+    """Each row of the table, with those `(classes, axis)` for which it can be picked."""
+    return [
+        pytest.param(row.schedule, classes, axis, id=f"{row.platform}-{classes}-{axis}")
+        for classes, axis in sizes
+        for row in table.fitting(classes).values()
+    ]
+
+
+# One block, several, and some left over; along the last axis and another.
+SIZES = [(3, 2), (8, 1), (13, 2), (1031, 2), (11, 0), (301, 1)]
+
+
+def logits_with_everything(classes, axis):
+    """Logits whose examples hold ties, dropped classes, and a NaN."""
+    rng = np.random.default_rng(classes)
+    values = np.round(3 * rng.standard_normal((2, 3, classes), np.float32), 1)
+    values[0, 0], values[0, 1, 1:], values[1, 2, -1] = 7, -np.inf, np.nan
+    mask = (rng.random(values.shape) < 0.8) | (np.arange(classes) == 0) | np.isnan(values)
+    arrays = {
+        "values": values,
+        "class_mask": mask,
+        "labels": rng.integers(0, classes, (2, 3, 1), np.int32),
+        "targets": rng.random(values.shape, np.float32) * mask * np.isfinite(values),
+    }
+    return Logits(
+        ids=along(np.arange(classes, dtype=np.int32), axis, 3),
+        class_weights=along(rng.random(classes, np.float32), axis, 3),
+        smoothed=True,
+        axis=axis,
+        **{name: np.moveaxis(array, -1, axis) for name, array in arrays.items()},
+    )
+
+
+def assert_same_summary(actual, expected):
+    """An example with a NaN need only have it in `rest`."""
+    valid = ~np.isnan(expected.rest)
+    assert (np.isnan(actual.rest) != valid).all()
+    assert jax.tree.structure(actual) == jax.tree.structure(expected)
+    for got, want in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
+        assert got.shape == want.shape
+        assert_allclose(np.asarray(got)[valid], np.asarray(want)[valid], rtol=3e-6)
+
+
+@functools.cache
+def expected_summary(classes, axis):
+    return jax.jit(reference.summarize, static_argnums=1)(
+        logits_with_everything(classes, axis), axis
+    )
+
+
+@pytest.mark.parametrize(("classes", "axis"), SIZES)
+def test_the_reference_follows_the_definitions(classes, axis):
+    logits = logits_with_everything(classes, axis)
+    z = np.where(logits.class_mask, np.float64(logits.values), -np.inf)
+    top, present = z.max(axis, keepdims=True), z != -np.inf
+    total = functools.partial(np.sum, axis=axis, keepdims=True)
+    uniform = UNIFORM_WEIGHT * present
+    weights = {
+        "target": np.float64(logits.targets) * logits.class_weights,
+        "prior": uniform * logits.class_weights,
+    }
+    actual = expected_summary(classes, axis)
+    expected = actual._replace(
+        top=top,
+        rest=total(np.exp(z - top)) - 1,
+        label=np.take_along_axis(z, logits.labels, axis),
+        masses={name: total(w) for name, w in (weights | {"uniform": uniform}).items()},
+        spreads={name: total(w * np.where(present, top - z, 0)) for name, w in weights.items()},
+    )
+    assert_same_summary(actual, expected)
+
+
+@pytest.mark.parametrize(("schedule", "classes", "axis"), cases(SIZES))
+def test_summarize(schedule, classes, axis):
+    summarize = jax.jit(schedule.summarize, static_argnums=1)
+    assert_same_summary(
+        summarize(logits_with_everything(classes, axis), axis), expected_summary(classes, axis)
+    )
+
+
+@pytest.mark.parametrize(("schedule", "classes", "axis"), cases([(3, 2), (301, 2), (27, 1)]))
+def test_total_and_sweep(schedule, classes, axis):
+    def terms(logits, scale):
+        return {"one": scale * logits.targets, "other": logits.targets * logits.class_weights}
+
+    def scaled(primals, scale):
+        (logits,) = primals
+        return logits.targets * scale / logits.targets.sum(logits.axis, keepdims=True)
+
+    def both(schedule, logits):
+        scale = logits.labels + jnp.float32(1)
+        return schedule.total(terms, (logits, scale), axis), schedule.sweep(
+            scaled, (logits,), scale
+        )
+
+    logits = logits_with_everything(classes, axis)
+    logits = logits.replace(targets=logits.targets + 1)
+    actual, expected = jax.jit(lambda x: (both(schedule, x), both(reference.Schedule(), x)))(logits)
+    jax.tree.map(functools.partial(assert_allclose, rtol=2e-6, strict=True), actual, expected)
+
+
+def test_a_platform_takes_its_first_row_that_fits(monkeypatch):
+    def row(platform, most_classes, answer):
+        return table.Row(platform, most_classes, reference.Schedule(total=answer))
+
+    rows = [row("cpu", n, n) for n in (4, 8)] + [row("default", np.inf, 99)]
+    monkeypatch.setattr(table, "TABLE", rows)
+    with jax.default_device(jax.devices("cpu")[0]):
+        picked = [table.run(n, "total", lambda job, x: x * job, 1) for n in (4, 5, 9)]
+    assert picked == [4, 8, 99]

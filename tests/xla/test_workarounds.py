@@ -1,0 +1,32 @@
+"""Each workaround still works, and is still needed."""
+
+import inspect
+
+import pytest
+
+from benchmarks.workarounds import CASES, JAX
+from xentjax._xla import prevent, reductions, sums
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_the_harm_is_prevented(case):
+    assert case.harm() <= case.limit
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", [case for case in CASES if JAX in case.needed_on], ids=str)
+def test_the_harm_is_real(case):
+    with case.removed():
+        assert case.harm() > case.limit
+
+
+def test_every_workaround_has_a_case():
+    parts_of_others = {"no_codes", "merge_codes", "decoded", "driftless_total"}
+    public = {
+        name
+        for module in (prevent, reductions, sums)
+        for name, value in vars(module).items()
+        if inspect.getmodule(value) is module and callable(value) and not name.startswith("_")
+    }
+    assert public - parts_of_others - {"Tree"} == {case.workaround.__name__ for case in CASES}
