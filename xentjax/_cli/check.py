@@ -5,21 +5,22 @@ import dataclasses
 import json
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax.numpy as jnp
 import numpy as np
 
 from xentjax._cli.messages import complain, printable
-from xentjax._cli.weights import Unreadable, find_weights, read_arrays
+from xentjax._cli.weights import Skipped, Unreadable, find_weights, read_arrays
 
 SUMMARY = "find NaN and infinity in saved weights"
 DESCRIPTION = (
-    "Find NaN and infinity in Orbax checkpoints and in Flax msgpack, .npz, .npy and safetensors "
-    "files. The exit status is 0 if all are clean, 1 if not, and 2 if one cannot be read."
+    "Find NaN and infinity in Orbax checkpoints and in safetensors, Flax msgpack, NumPy, Equinox "
+    "and Keras files. The exit status is 0 if all are clean, 1 if not, and 2 if one cannot be read."
 )
 _FLOAT16_OVERFLOW = 65520.0  # the smallest number that float16 rounds to infinity
 _BLOCK = 2**20
+_SKIPPED_SHOWN = 10  # for each reason
 
 
 @dataclasses.dataclass
@@ -46,10 +47,14 @@ class _Result:
     error: str | None = None
     arrays: int = 0
     findings: list[_Finding] = dataclasses.field(default_factory=list)
+    unread: list[str] = dataclasses.field(default_factory=list)
 
     @property
     def status(self) -> int:
         return 2 if self.error else int(any(finding.nonfinite for finding in self.findings))
+
+
+_Outcomes: TypeAlias = Iterator[tuple[str, _Result | Skipped]]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -58,48 +63,67 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    results = []
-    for result in _check_all(args.paths):
-        results.append(result)
+    results, skipped = [], {}
+    for path, outcome in _check_all(args.paths):
+        if isinstance(outcome, Skipped):
+            skipped[path] = outcome.reason
+            continue
+        results.append(outcome)
         if not args.json:
-            for line in _describe(result):
-                print(printable(line), flush=True)
-        if result.error:
-            complain(f"cannot read {result.path}: {result.error}.")
+            _show(_describe(outcome))
+        if outcome.error:
+            complain(f"cannot read {path}: {outcome.error}.")
     status = max(result.status for result in results)
     if args.json:
-        print(json.dumps({"ok": not status, "files": list(map(_as_json, results))}, indent=2))
+        files = list(map(_as_json, results))
+        left = [{"path": path, "reason": reason} for path, reason in skipped.items()]
+        print(json.dumps({"ok": not status, "files": files, "skipped": left}, indent=2))
+    else:
+        _show(_describe_skipped(skipped))
     return status
 
 
-def _check_all(paths: Sequence[Path]) -> Iterator[_Result]:
-    for path in paths:
+def _check_all(paths: Sequence[Path]) -> _Outcomes:
+    for given in paths:
         try:
-            found = find_weights(path)
+            found = find_weights(given)
         except OSError as error:
-            yield _Result(str(path), _cause(error, path))
-            continue
-        yield from map(_check, found)
-        if not found:
-            yield _Result(str(path), "it holds no finished Orbax checkpoint and no weight file")
+            found = [(given, Unreadable(_cause(error, given)))]
+        if all(isinstance(obstacle, Skipped) for _, obstacle in found):
+            found += [
+                (given, Unreadable("it holds no finished Orbax checkpoint and no weight file"))
+            ]
+        for path, obstacle in found:
+            if obstacle is None:
+                yield from _check(path)
+            elif isinstance(obstacle, Skipped):
+                yield str(path), obstacle
+            else:
+                yield str(path), _Result(str(path), str(obstacle))
 
 
-def _check(path: Path) -> _Result:
+def _check(path: Path) -> _Outcomes:
     result = _Result(str(path))
     try:
-        for name, array in read_arrays(path):
-            result.arrays += 1
-            finding = _inspect(name, array)
-            if finding.nonfinite or finding.float16_overflow:
-                result.findings.append(finding)
-            del array  # before the next one is read
+        for name, entry in read_arrays(path):
+            if isinstance(entry, Skipped):
+                yield str(path / name.lstrip("/")), entry
+            elif isinstance(entry, Unreadable):
+                result.unread.append(name)
+                result.error = result.error or str(entry)
+            else:
+                result.arrays += 1
+                finding = _inspect(name, entry)
+                if finding.nonfinite or finding.float16_overflow:
+                    result.findings.append(finding)
+            del entry  # before the next one is read
     except ModuleNotFoundError:
         raise
     except Exception as error:  # each format's library has errors of its own
         result.error = _cause(error, path)
     if not result.arrays and not result.error:
         result.error = "it holds no arrays"
-    return result
+    yield str(path), result
 
 
 def _inspect(name: str, array: np.ndarray) -> _Finding:
@@ -131,15 +155,15 @@ def _real_blocks(array: np.ndarray) -> Iterator[np.ndarray]:
 
 def _cause(error: Exception, path: Path) -> str:
     """The first line of a library's error, in plainer words where they are known."""
+    if isinstance(error, Unreadable):
+        return str(error)
     if isinstance(error, OSError) and error.strerror:
         return error.strerror + (
             "" if error.filename in (None, str(path)) else f": {error.filename}"
         )
     text = str(error).partition("\n")[0].partition(" [")[0].rstrip(".") or type(error).__name__
-    if "allow_pickle" in text or "Python objects" in text:
-        return "it holds pickled objects, and unpickling can run any code. Save plain arrays"
-    if isinstance(error, Unreadable):
-        return text
+    if isinstance(error, MemoryError):
+        return "there is not enough memory for it"
     return f"it is truncated or damaged ({text[:200]})"
 
 
@@ -150,6 +174,9 @@ def _describe(result: _Result) -> Iterator[str]:
         yield f"{result.path}: NaN or infinity in {len(bad)} of {arrays}"
     elif not result.error:
         yield f"{result.path}: clean, {arrays}"
+    elif result.unread:
+        yield f"{result.path}: {arrays} finite, and {len(result.unread)} not read"
+    yield from (f"  {name}: not read" for name in result.unread)
     for finding in bad:
         counts = {"NaN": finding.nan, "+inf": finding.posinf, "-inf": finding.neginf}
         kinds = ", ".join(f"{count:,} {kind}" for kind, count in counts.items() if count)
@@ -160,6 +187,20 @@ def _describe(result: _Result) -> Iterator[str]:
                 f"  warning: {_label(finding)}: {finding.float16_overflow:,} would overflow "
                 f"float16, up to {finding.largest_finite:.6g}"
             )
+
+
+def _describe_skipped(skipped: dict[str, str]) -> Iterator[str]:
+    for reason in dict.fromkeys(skipped.values()):
+        paths = [path for path, why in skipped.items() if why == reason]
+        yield f"skipped ({reason}):"
+        yield from (f"  {path}" for path in paths[:_SKIPPED_SHOWN])
+        if len(paths) > _SKIPPED_SHOWN:
+            yield f"  and {len(paths) - _SKIPPED_SHOWN:,} more, which --json lists"
+
+
+def _show(lines: Iterator[str]) -> None:
+    for line in lines:
+        print(printable(line), flush=True)
 
 
 def _label(finding: _Finding) -> str:

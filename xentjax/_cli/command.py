@@ -12,6 +12,7 @@ _EXTRA_MODULES = {
     "PIL",
     "filelock",
     "flax",
+    "h5py",
     "imagecodecs",
     "matplotlib",
     "msgpack",
