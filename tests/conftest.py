@@ -9,6 +9,7 @@ from xentjax._cli import main
 
 # Leave a GPU's memory to the other test workers, and give the sharding tests a mesh.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+os.environ["KERAS_BACKEND"] = "jax"
 jax.config.update("jax_num_cpu_devices", 8)
 
 settings.register_profile(
@@ -25,6 +26,13 @@ settings.load_profile("seeded")
 @pytest.fixture
 def x64():
     with jax.enable_x64():
+        yield
+
+
+@pytest.fixture
+def exact_matmuls():
+    """By default a GPU rounds the operands of a float32 matmul to TF32's 10 bits."""
+    with jax.default_matmul_precision("highest"):
         yield
 
 

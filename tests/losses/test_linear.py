@@ -68,21 +68,21 @@ def every_option(labels):
 @pytest.mark.parametrize(
     ("leading", "chunk_size"), [((), 1), ((3, 5), 13), ((0,), None), ((4,), None)]
 )
-def test_any_shape_and_chunk_size(leading, chunk_size):
+def test_any_shape_and_chunk_size(leading, chunk_size, exact_matmuls):
     arrays, labels = layer(leading)
     assert_matches(
         loss_and_gradients(fused(labels, chunk_size=chunk_size), arrays), unfused(arrays, labels)
     )
 
 
-def test_every_option(strict):
+def test_every_option(strict, exact_matmuls):
     arrays, labels = layer()
     options = every_option(labels)
     actual = loss_and_gradients(fused(labels, chunk_size=20, **options), arrays)
     assert_matches(actual, unfused(arrays, labels, **options))
 
 
-def test_nan_in_a_dropped_token_or_class_reaches_nothing():
+def test_nan_in_a_dropped_token_or_class_reaches_nothing(exact_matmuls):
     arrays, labels = layer()
     labels[0, 1], labels[labels == 2] = -100, 3
     options = {"ignore_index": -100, "class_mask": np.arange(CLASSES) != 2, "reduction": "mean"}
@@ -140,7 +140,7 @@ def test_forward_mode_and_hessian_vector_products(x64):
     )
 
 
-def test_vmap_inside_and_outside_grad():
+def test_vmap_inside_and_outside_grad(exact_matmuls):
     (hidden, kernel, bias), labels = layer()
 
     def loss(kernel, hidden, labels):
@@ -171,7 +171,7 @@ def test_half_precision_under_vmap_with_transposed_inputs(dtype):
     assert distance(gradients[1].T, expected) < jnp.finfo(dtype).eps
 
 
-def test_mixed_dtypes_keep_their_own_gradients():
+def test_mixed_dtypes_keep_their_own_gradients(exact_matmuls):
     (hidden, kernel, bias), labels = layer()
     arrays = [hidden.astype(jnp.bfloat16), kernel, bias]
     loss, gradients = loss_and_gradients(fused(labels), arrays)

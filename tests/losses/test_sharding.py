@@ -155,7 +155,8 @@ def test_sharded_classes_and_batch_are_not_gathered(schedule, kind, axis, classe
 @pytest.mark.parametrize(
     ("shape", "spec"), [((4, 2048), P("data", "model")), ((2**15, 3), P(("data", "model")))]
 )
-def test_in_shardings_hide_the_mesh(shape, spec):
+def test_in_shardings_hide_the_mesh(shape, spec, monkeypatch):
+    monkeypatch.setattr(jax, "device_count", lambda: 8)  # as if these were the default devices
     mesh, (logits, labels) = mesh_of(AxisType.Auto), problem(shape)
     actual = run_without_gathering(
         jax.value_and_grad(lambda x, y: xentjax.cross_entropy(x, y, reduction="mean")),
@@ -167,7 +168,7 @@ def test_in_shardings_hide_the_mesh(shape, spec):
 
 
 @pytest.mark.parametrize("kind", slow_but([AxisType.Auto], [AxisType.Auto, AxisType.Explicit]))
-def test_a_sharded_kernel_is_not_gathered(kind):
+def test_a_sharded_kernel_is_not_gathered(kind, exact_matmuls):
     mesh, (arrays, labels) = mesh_of(kind), layer((4, 5), classes=200)
 
     def loss(arrays, labels):
@@ -187,7 +188,7 @@ def test_a_sharded_kernel_is_not_gathered(kind):
 
 @pytest.mark.parametrize("check_vma", slow_but([True], [True, False]))
 @pytest.mark.parametrize("fuse", [False, True])
-def test_class_axis_name(fuse, check_vma):
+def test_class_axis_name(fuse, check_vma, exact_matmuls):
     arrays, labels = layer((4, 5), classes=48)
     class_weights, class_mask = np.linspace(1, 2, 48, dtype=np.float32), np.arange(48) >= 12
     labels = np.maximum(labels, 12)  # so one device holds dropped classes alone
