@@ -1,8 +1,9 @@
 """Whole runs of `xentjax unet`, small enough to take seconds."""
 
-import errno
+import functools
 import json
 import os
+import resource
 import shutil
 import signal
 import sys
@@ -10,7 +11,6 @@ from pathlib import Path
 
 import jax
 import numpy as np
-import orbax.checkpoint as ocp
 import pytest
 from PIL import Image
 
@@ -18,22 +18,23 @@ import xentjax
 from tests.example import folders
 from tests.example.folders import assert_same_checkpoint, scene
 from xentjax._cli import main
-from xentjax.examples.unet import data, loop
-from xentjax.examples.unet.errors import Diverged, InputError
+from xentjax.examples.unet import data, loop, run
+from xentjax.examples.unet.errors import Diverged
 from xentjax.examples.unet.prediction import predictor
 from xentjax.examples.unet.storage import RunFolder
 from xentjax.examples.unet.training import Trainer
 
-TINY = ("--steps", 100, "--width", 4, "--crop-size", 24, "--learning-rate", 0.01)
+TINY = ("--steps", 100, "--width", 4, "--batch-size", 8, "--crop-size", 16, "--learning-rate", 0.01)
 SAVED = Path(__file__).parent / "saved_run_v1"
+trainer_for = functools.cache(Trainer)
 
 
 @pytest.fixture(scope="module", autouse=True)
 def one_compilation():
-    """Runs with equal settings share their compiled step, which is most of their cost."""
-    compile_step, steps = loop.compile_step, {}
+    """Runs with equal settings share their compiled programs, which are most of their cost."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(loop, "compile_step", lambda t: steps.setdefault(t.settings, compile_step(t)))
+        patch.setattr(run, "Trainer", trainer_for)
+        patch.setattr(loop, "compile_step", functools.cache(loop.compile_step))
         yield
 
 
@@ -71,21 +72,27 @@ def test_learns_and_reports(command, unbroken):
     ]
     assert metrics["dice"] == pytest.approx(np.mean(dice))
     assert metrics["dice"] > 0.9
-    assert (metrics["steps"], metrics["devices"], metrics["held_out"]) == (100, 8, ["04"])
+    assert (metrics["steps"], metrics["held_out"]) == (100, ["04"])
+    assert metrics["devices"] == jax.device_count()
     assert metrics["policy"] == "mixed_float16"
     assert read_png(unbroken / "report.png").std() > 0
     assert [path.name for path in RunFolder(unbroken).saved()] == ["step-80", "step-100"]
     assert command("check", unbroken).status == 0
 
 
+def test_the_default_batch_fills_the_devices(monkeypatch):
+    monkeypatch.setattr(jax, "device_count", lambda: 3)
+    assert run._new_settings({}).batch_size == 6
+
+
 def test_the_batch_is_split_over_the_devices(unbroken):
     settings = RunFolder(unbroken).read_record().settings
-    trainer = Trainer(settings, 3)
+    trainer = trainer_for(settings, 3)
     state = jax.device_put(trainer.init(), loop._sharding())
     batch = data.draw_batch(data.load(settings).train, settings, 0)
     program = loop.compile_step(trainer).lower(state, batch).compile()
     (_, shardings), _ = program.input_shardings
-    assert shardings.labels.shard_shape(batch.labels.shape) == (1, 24, 24)  # 4, rounded up to 8
+    assert shardings.labels.shard_shape(batch.labels.shape) == (8 // jax.device_count(), 16, 16)
     assert "all-gather" not in program.as_text()
 
 
@@ -110,7 +117,14 @@ def test_ctrl_c_saves_and_resuming_ends_at_the_same_weights(
 
     (out / "checkpoints/step-40.orbax-checkpoint-tmp").mkdir()  # as a kill leaves it
     (out / "checkpoints/step-20-my-copy").mkdir()
-    assert "Resuming at step 33" in command("unet", "--resume", "--out", out).out
+    printed = command("unet", "--resume", "--out", out).out
+    assert "Resuming at step 33" in printed
+    scores = json.loads((out / "metrics.json").read_text())["dice_by_mask_value"]
+    ids = np.concatenate([scene(i, classes=3)[1].ravel() for i in range(6)])
+    for i, value in enumerate(["0, the background", "100", "200"]):
+        name = f"class {i} (mask value {value})"
+        assert f"{name}: {(ids == i).mean():.1%} of the pixels" in printed
+        assert f"{name}: {scores[str(100 * i)]:.3f}\n" in printed
     assert_same_checkpoint(out, unbroken)
     assert (out / "metrics.json").read_text() == (unbroken / "metrics.json").read_text()
     assert (out / "notes.txt").read_text() == "mine"
@@ -182,7 +196,7 @@ def test_a_record_that_cannot_be_used(command, out, change, phrase):
 
 def test_a_state_that_is_not_finite_is_never_saved(out):
     folder = RunFolder(out)
-    checkpoint = folder.restore(Trainer(folder.read_record().settings, 3).init())
+    checkpoint = folder.restore(trainer_for(folder.read_record().settings, 3).init())
     checkpoint.state.params["head"]["bias"] = np.full(3, np.nan, np.float32)
     with pytest.raises(Diverged, match=r"head\.bias"):
         folder.save(checkpoint._replace(losses=np.ones(101, np.float32)))
@@ -204,16 +218,30 @@ def test_a_loss_that_turns_nan_does_not_evict_the_good_checkpoints(
     assert command("check", tmp_path).status == 0
 
 
-def test_a_full_disk_keeps_the_earlier_checkpoints(out, monkeypatch):
-    def save(*args):
-        raise OSError(errno.ENOSPC, "No space left on device")
+@pytest.mark.parametrize(("failing", "room"), [("step-100", 2000), ("report", 2000)])
+def test_a_full_disk_gets_one_line_and_spoils_no_checkpoint(
+    command, out, monkeypatch, caplog, failing, room
+):
+    """A limit on the size of files fails the writes at the same places as a full disk."""
+    owner, name = (run, "write_bytes") if failing == "report" else (RunFolder, "save")
+    write = getattr(owner, name)
 
-    folder = RunFolder(out)
-    checkpoint = folder.restore(Trainer(folder.read_record().settings, 3).init())
-    monkeypatch.setattr(ocp.Checkpointer, "save", save)
-    with pytest.raises(InputError, match=r"No space.*--resume"):
-        folder.save(checkpoint._replace(losses=np.ones(101, np.float32)))
-    assert [path.name for path in folder.saved()] == ["step-80", "step-100"]
+    def with_little_room(*args):
+        limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
+        try:
+            write(*args)
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+    shutil.rmtree(out / "checkpoints/step-100")
+    monkeypatch.setattr(owner, name, with_little_room)
+    monkeypatch.setattr(loop, "tqdm", functools.partial(loop.tqdm, disable=True))
+    outcome = command("unet", "--resume", "--out", out)
+    assert outcome.refused(failing, "could not be written: File too large.")
+    assert not caplog.records
+    assert RunFolder(out).saved()[0].name == "step-80"
+    assert command("check", out).status == 0
 
 
 def test_a_run_saved_in_format_1_opens():

@@ -74,8 +74,9 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _quieten_libraries() -> None:
-    """A damaged file gets one line from us. tifffile and Orbax would add many of their own."""
-    logging.getLogger("tifffile").setLevel(logging.CRITICAL)
+    """A damaged file or a full disk gets one line from us. The libraries would add many."""
+    for name in ("tifffile", "absl", "asyncio"):  # Orbax logs through the last two
+        logging.getLogger(name).setLevel(logging.CRITICAL)
     report = sys.unraisablehook
 
     def ignore_abandoned_reads(event: "sys.UnraisableHookArgs") -> None:

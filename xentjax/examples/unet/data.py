@@ -68,6 +68,14 @@ class Dataset:
     held_out: list[Example]
     mask_values: list[int]  # what stands for each class in a mask file; the first is background
     digest: str  # changes with any pixel or label
+    binary: bool  # whether any mask value but 0 was taken for foreground
+    turned_alone: list[Path]  # files that an orientation tag turned, while their partner has none
+
+    def class_shares(self) -> np.ndarray:
+        """The share of all labelled pixels that each class has."""
+        examples, classes = self.train + self.held_out, len(self.mask_values)
+        counts = sum(np.bincount(e.labels.ravel(), minlength=classes)[:classes] for e in examples)
+        return np.divide(counts, np.sum(counts))
 
 
 def load(settings: Settings) -> Dataset:
@@ -85,24 +93,28 @@ def _load_sample() -> Dataset:
         Example("sample", normalise(image[rows]), labels[rows])
         for rows in (slice(0, 352), slice(384, 512))
     )
-    return Dataset([top], [bottom], [0, 255], digest="sample")
+    return Dataset([top], [bottom], [0, 255], digest="sample", binary=True, turned_alone=[])
 
 
 def _load_folders(pairs: list[tuple[Path, Path]], settings: Settings) -> Dataset:
     _check_amount(pairs)
     digest = hashlib.sha256()
-    images, masks = [], []
+    images, masks, turned_alone = [], [], []
     for image_path, mask_path in pairs:
-        image, mask = files.read_picture(image_path).colours(), files.read_mask(mask_path)
+        picture, mask = files.read_picture(image_path), files.read_mask(mask_path)
+        image, hint = picture.colours(), ""
+        if picture.turned != mask.turned:
+            turned_alone.append(image_path if picture.turned else mask_path)
+            hint = f" Only {turned_alone[-1]} has an orientation tag, which was applied."
         if image.shape[:2] != mask.pixels.shape[:2]:
             raise InputError(
                 f"{mask_path} is {_size(mask.pixels)} but {image_path} is {_size(image)}. "
-                "Export the mask at the image's size."
+                f"Export the mask at the image's size.{hint}"
             )
         digest.update(_size(image).encode() + image.tobytes())
         images.append(normalise(image))
         masks.append(mask)
-    labels, mask_values = to_labels(masks, settings)
+    labels, mask_values, binary = to_labels(masks, settings)
     for ids in labels:
         digest.update(ids.tobytes())
     examples = list(map(Example, (path.stem for path, _ in pairs), images, labels))
@@ -112,7 +124,8 @@ def _load_folders(pairs: list[tuple[Path, Path]], settings: Settings) -> Dataset
         raise InputError(
             f"Only held-out masks in {settings.masks} mark any foreground. Add images that do."
         )
-    return Dataset(train, [examples[i] for i in held_out], mask_values, digest.hexdigest())
+    scored = [examples[i] for i in held_out]
+    return Dataset(train, scored, mask_values, digest.hexdigest(), binary, turned_alone)
 
 
 def _check_amount(pairs: list[tuple[Path, Path]]) -> None:

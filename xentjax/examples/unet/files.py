@@ -11,7 +11,7 @@ from pathlib import Path
 import imagecodecs
 import numpy as np
 import tifffile
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, ImageOps
 
 from xentjax.examples.unet.errors import InputError
 
@@ -21,17 +21,29 @@ _EXTENSIONS = {".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp", ".gif"}
 _MASK_SUFFIX = re.compile(r"[_-]mask$")
 _FAX_COMPRESSIONS = (2, 3, 4)  # TIFF's codes for CCITT
 _TIFF_SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+# For each value of the orientation tag, what takes the stored pixels to those that a viewer shows:
+# whether to swap rows and columns, and then which axes to flip.
+_ORIENTATIONS = {
+    2: (False, (1,)),
+    3: (False, (0, 1)),
+    4: (False, (0,)),
+    5: (True, ()),
+    6: (True, (1,)),
+    7: (True, (0, 1)),
+    8: (True, (0,)),
+}
 
 
 @dataclasses.dataclass(frozen=True)
 class Picture:
-    """A decoded file, in the dtype it was saved in."""
+    """A decoded file as a viewer shows it, which is how masks are drawn, in its saved dtype."""
 
     path: Path
     pixels: np.ndarray  # [height, width, 1 or 3]; indices if there is a palette
     alpha: np.ndarray | None = None  # [height, width]
     palette: np.ndarray | None = None  # [256, 3]
     lossy: bool = False
+    turned: bool = False  # or mirrored, as an orientation tag asked
 
     def colours(self) -> np.ndarray:
         """The pixels as they look: one channel if they are all grey, else three."""
@@ -110,12 +122,15 @@ def read_picture(path: Path) -> Picture:
                 if tifffile.EXTRASAMPLE.UNSPECIFIED in page.extrasamples:
                     raise _not_grey_or_rgb(path)  # the last channel would pass for alpha
                 if page.bitspersample > 8 or page.sampleformat != tifffile.SAMPLEFORMAT.UINT:
-                    return _from_channels(path, _tiff_channels(path, page))
+                    return _from_channels(path, _tiff_channels(path, page), _tiff_orientation(page))
         elif _is_deep_png(path):
-            return _from_channels(path, imagecodecs.png_decode(path.read_bytes()))
+            array = imagecodecs.png_decode(path.read_bytes())
+            with Image.open(path, formats=_FORMATS) as image:
+                return _from_channels(path, array, _orientation(image))
         with Image.open(path, formats=_FORMATS) as image:
             image.verify()  # decoding alone skips a PNG's checksums
-        with Image.open(path, formats=_FORMATS) as image:
+        # Given a path, Pillow maps a plain TIFF into memory, and scrambles one that it must turn.
+        with path.open("rb") as file, Image.open(file, formats=_FORMATS) as image:
             return _from_pillow(path, image)
 
 
@@ -132,24 +147,24 @@ def read_mask(path: Path) -> Picture:
                 is_fax = page.compression in _FAX_COMPRESSIONS
                 if page.photometric == tifffile.PHOTOMETRIC.MINISWHITE and not is_fax:
                     array = page.asarray()
-                    return _from_channels(
-                        path, array * np.uint8(255) if array.dtype == bool else array
-                    )
+                    array = array * np.uint8(255) if array.dtype == bool else array
+                    return _from_channels(path, array, _tiff_orientation(page))
     return read_picture(path)
 
 
 def _from_pillow(path: Path, image: Image.Image) -> Picture:
     lossy = image.format in ("JPEG", "MPO") or image.info.get("compression") == "jpeg"
-    image = ImageOps.exif_transpose(image)  # masks are drawn on the image as it is displayed
+    turned = _orientation(image) in _ORIENTATIONS  # before the next line drops the tag
+    image = ImageOps.exif_transpose(image)
     if image.mode == "P":
         palette = np.zeros((256, 3), np.uint8)
         colours = np.reshape(image.getpalette() or [], (-1, 3))
         palette[: len(colours)] = colours
         alpha = np.asarray(image.convert("RGBA"))[..., 3] if "transparency" in image.info else None
-        return Picture(path, np.asarray(image)[..., None], alpha, palette)
+        return Picture(path, np.asarray(image)[..., None], alpha, palette, turned=turned)
     if image.mode not in ("L", "LA", "RGB", "RGBA"):
         image = image.convert("L" if image.mode == "1" else "RGB")
-    return dataclasses.replace(_from_channels(path, np.asarray(image)), lossy=lossy)
+    return dataclasses.replace(_from_channels(path, np.asarray(image)), lossy=lossy, turned=turned)
 
 
 def _tiff_channels(path: Path, page: tifffile.TiffPage) -> np.ndarray:
@@ -163,15 +178,25 @@ def _tiff_channels(path: Path, page: tifffile.TiffPage) -> np.ndarray:
     return array
 
 
-def _from_channels(path: Path, array: np.ndarray) -> Picture:
+def _from_channels(path: Path, array: np.ndarray, orientation: int = 1) -> Picture:
     array = np.atleast_3d(array)
     if array.ndim > 3 or array.shape[-1] > 4 or array.dtype.kind == "c":
         raise _not_grey_or_rgb(path)
     if not np.isfinite(array).all():
         raise InputError(f"{path} holds NaN or infinite pixels. Replace them with numbers.")
+    swap, flips = _ORIENTATIONS.get(orientation, (False, ()))
+    array, turned = np.flip(array.swapaxes(0, 1) if swap else array, flips), swap or bool(flips)
     if array.shape[-1] in (2, 4):
-        return Picture(path, array[..., :-1], alpha=array[..., -1])
-    return Picture(path, array)
+        return Picture(path, array[..., :-1], alpha=array[..., -1], turned=turned)
+    return Picture(path, array, turned=turned)
+
+
+def _orientation(image: Image.Image) -> int:
+    return image.getexif().get(ExifTags.Base.Orientation, 1)
+
+
+def _tiff_orientation(page: tifffile.TiffPage) -> int:
+    return page.tags.valueof("Orientation", 1)
 
 
 def _header(path: Path) -> bytes:

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 from itertools import pairwise
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -26,10 +27,13 @@ class _Mask:
     values: list[int]  # sorted, without the void value
 
 
-def to_labels(
-    pictures: Sequence[Picture], settings: Settings
-) -> tuple[list[np.ndarray], list[int]]:
-    """Each mask as uint8 class ids, and the mask value that stands for each class."""
+class Labelling(NamedTuple):
+    labels: list[np.ndarray]  # each mask as uint8 class ids
+    mask_values: list[int]  # the value that stands for each class
+    binary: bool  # whether any value but 0 was taken for foreground
+
+
+def to_labels(pictures: Sequence[Picture], settings: Settings) -> Labelling:
     indexed = _palettes_hold_ids(pictures, settings)
     masks = [_read_values(picture, indexed, settings) for picture in pictures]
     binary = settings.binary or (not settings.classes and _mixes_binary_styles(masks))
@@ -44,7 +48,7 @@ def to_labels(
             f"The masks in {masks[0].path.parent} hold only one class. Check that they mark "
             f"both foreground and background{hint}."
         )
-    return labels, values
+    return Labelling(labels, values, binary)
 
 
 def _palettes_hold_ids(pictures: Sequence[Picture], settings: Settings) -> bool:

@@ -28,20 +28,14 @@ def predictor(
     """
     params = jax.device_put(params, jax.devices()[0])
 
-    @jax.jit
-    def label_window(params: Params, channels: jax.Array) -> tuple[jax.Array, jax.Array]:
-        mirrored = trainer.logits(params, jnp.stack([jnp.flip(channels, m) for m in _MIRRORS]))
-        logits = jnp.stack([jnp.flip(z, m) for z, m in zip(mirrored, _MIRRORS, strict=True)])
-        votes = jax.nn.softmax(logits.astype(jnp.float32)).sum(axis=0)
-        return votes.argmax(axis=-1), jnp.isfinite(logits).all()
-
     def predict(image: Normalised) -> np.ndarray:
         height, width, _ = image.pixels.shape
         padded = np.pad(image.pixels, [(0, -height % _SIZE_STEP), (0, -width % _SIZE_STEP), (0, 0)])
         labels: np.ndarray = np.empty(padded.shape[:2], np.uint8)
         for rows, columns in product(_tiles(len(labels), tile), _tiles(labels.shape[1], tile)):
             window = rows.window, columns.window
-            ids, finite = label_window(params, image._replace(pixels=padded[window]).channels())
+            channels = image._replace(pixels=padded[window]).channels()
+            ids, finite = _label_window(trainer, params, channels)
             if not finite:  # argmax would turn NaN into a class
                 raise Diverged(
                     "The trained model's logits are not finite. Train again with a lower "
@@ -51,6 +45,16 @@ def predictor(
         return labels[:height, :width]
 
     return predict
+
+
+@jax.jit(static_argnums=0)
+def _label_window(
+    trainer: Trainer, params: Params, channels: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    mirrored = trainer.logits(params, jnp.stack([jnp.flip(channels, m) for m in _MIRRORS]))
+    logits = jnp.stack([jnp.flip(z, m) for z, m in zip(mirrored, _MIRRORS, strict=True)])
+    votes = jax.nn.softmax(logits.astype(jnp.float32)).sum(axis=0)
+    return votes.argmax(axis=-1), jnp.isfinite(logits).all()
 
 
 class _Tile(NamedTuple):

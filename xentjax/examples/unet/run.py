@@ -142,7 +142,17 @@ def _introduce(dataset: data.Dataset, settings: Settings) -> None:
     else:
         print(
             f"Data: {_count(len(dataset.train), 'image')} to train on, {len(dataset.held_out)} "
-            f"held out. Classes by mask value, background first: {dataset.mask_values}."
+            "held out."
+        )
+    for name, share in zip(_class_names(dataset), dataset.class_shares(), strict=True):
+        print(f"  {name}: {share:.1%} of the pixels")
+    if settings.void is not None:
+        print(f"  mask value {settings.void} is void")
+    if turned := dataset.turned_alone:
+        print(
+            f"In {_count(len(turned), 'pair')} only one file has an orientation tag, such as "
+            f"{str(turned[0])!r}. It was turned as a viewer shows it. If the mask was drawn on "
+            "the unturned image, remove the tag."
         )
     devices = _count(jax.device_count(), f"{jax.default_backend().upper()} device")
     print(f"Training in {settings.policy} on {devices}.", flush=True)
@@ -175,7 +185,19 @@ def _evaluate(trainer: Trainer, end: Checkpoint, dataset: data.Dataset, folder: 
     write_json(folder.metrics, metrics)
     caveat = " This measures one image only." if len(examples) == 1 else ""
     print(f"{summary}, {skipped} skipped.{caveat}")
+    print("That is the mean over the classes other than the background. Each has:")
+    for name, own in zip(_class_names(dataset), by_class, strict=True):
+        print(f"  {name}: " + ("neither held out nor predicted" if own is None else f"{own:.3f}"))
     print(f"Wrote {folder.report}, {folder.metrics.name} and {folder.predictions.name}/")
+
+
+def _class_names(dataset: data.Dataset) -> list[str]:
+    values = [f"mask value {value}" for value in dataset.mask_values]
+    if dataset.binary:
+        values[1] = "any other mask value"
+    return [
+        f"class {i} ({value}{'' if i else ', the background'})" for i, value in enumerate(values)
+    ]
 
 
 def _count(number: int, noun: str) -> str:

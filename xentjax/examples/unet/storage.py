@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import errno
 import io
 import json
 import os
@@ -136,19 +137,21 @@ class RunFolder:
         arrays |= {"losses": checkpoint.losses, "format_version": np.array(FORMAT_VERSION)}
         if bad := [name for name, array in arrays.items() if not np.isfinite(array).all()]:
             raise Diverged(f"Step {checkpoint.step} was not saved: {bad[0]} is not finite.")
-        for unfinished in list(self.checkpoints.glob(_UNFINISHED)):
-            shutil.rmtree(unfinished)
+        self._remove_unfinished()
         path = self.checkpoints / f"step-{checkpoint.step}"
         try:
             with _checkpointer() as checkpointer:
                 checkpointer.save(path.resolve(), arrays)
         except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError
-            raise InputError(
-                f"{path} could not be written ({_brief(error)}). Check the disk's free space. "
-                + self.how_to_resume()
-            ) from error
+            self._remove_unfinished()
+            kept = f"{self.saved()[-1].name} is whole. " if self.saved() else ""
+            raise InputError(f"{_not_written(path, error)} {kept}{self.how_to_resume()}") from error
         for old in self.saved()[:-_KEPT_CHECKPOINTS]:
             _discard(old)
+
+    def _remove_unfinished(self) -> None:
+        for unfinished in list(self.checkpoints.glob(_UNFINISHED)):
+            shutil.rmtree(unfinished, ignore_errors=True)
 
     def restore(self, like: State) -> Checkpoint:
         """The newest checkpoint, with the structure of `like`."""
@@ -182,13 +185,25 @@ def write_mask(path: Path, labels: np.ndarray, mask_values: Sequence[int]) -> No
 
 
 def write_bytes(path: Path, data: bytes) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(".partial")
-    with partial.open("wb") as file:
-        file.write(data)
-        file.flush()
-        os.fsync(file.fileno())
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with partial.open("wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+    except OSError as error:
+        raise InputError(_not_written(path, error)) from error
     partial.replace(path)
+
+
+def _not_written(path: Path, error: Exception) -> str:
+    """The system's own word for what went wrong, which TensorStore buries in a long message."""
+    buried = re.search(r"os_error_code='(\d+)'", str(error))
+    code = int(buried[1]) if buried else getattr(error, "errno", None)
+    cause = os.strerror(code) if code else _brief(error)
+    cure = " Free some space." if code in (errno.ENOSPC, errno.EDQUOT) else ""
+    return f"{path} could not be written: {cause}.{cure}"
 
 
 def _brief(error: Exception) -> str:

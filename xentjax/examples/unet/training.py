@@ -1,4 +1,4 @@
-"""The training step: the part to copy into a program of your own."""
+"""The command's training step. For one to copy, see `xentjax/examples/small_unet.py`."""
 
 from typing import Any, NamedTuple
 
