@@ -49,7 +49,7 @@ def casting_everything(autocast):
         ("labels: a bad one", "cross_entropy", clamping_labels),
         ("adam, 200 steps on bfloat16", "adam", lambda f: functools.partial(f, compensate=False)),
         ("skip_nonfinite", "skip_nonfinite", lambda guard: lambda tx: guard(optax.chain(tx, tx))),
-        ("autocast, float16", "autocast", casting_everything),
+        pytest.param("autocast, float16", "autocast", casting_everything, marks=pytest.mark.slow),
     ],
 )
 def test_a_planted_error_fails(command, monkeypatch, check, name, plant):

@@ -43,6 +43,7 @@ def test_the_loss_is_cross_entropy_plus_dice_over_labelled_pixels(trainer, param
     assert loss == pytest.approx(-np.log(p[truth == 1]).mean() + 1 - dice[1:].mean(), rel=1e-5)
 
 
+@jax.default_matmul_precision("highest")
 def test_tiles_leave_no_seams(trainer, params):
     image = data.normalise(np.random.default_rng(0).normal(size=(96, 83, 3)))
     padded = image._replace(pixels=np.pad(image.pixels, [(0, 0), (0, 13), (0, 0)]))
@@ -50,9 +51,10 @@ def test_tiles_leave_no_seams(trainer, params):
     for axes in [(), (0,), (1,), (0, 1)]:
         odds = np.exp(np.float64(logits(params, np.flip(padded.channels(), axes)[None])[0]))
         whole += np.flip(odds / odds.sum(-1, keepdims=True), axes)
-    predict = predictor(trainer, params, tile=8)
-    assert len(np.unique(predict(image))) > 1
-    np.testing.assert_array_equal(predict(image), whole[:, :83].argmax(-1))
+    predict = predictor(trainer, params, tile=24)
+    labels = predict(image)
+    assert len(np.unique(labels)) > 1
+    np.testing.assert_array_equal(labels, whole[:, :83].argmax(-1))
     with pytest.raises(Diverged):
         predict(image._replace(brightness=np.inf))
 

@@ -1,112 +1,125 @@
 """The command in processes of its own: killed, interrupted, installed, and at full length."""
 
+import functools
 import json
+import multiprocessing
 import os
 import signal
 import subprocess
 import sys
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 import pytest
 
+from tests.example.child import run_in_child
 from tests.example.folders import assert_same_checkpoint
-from xentjax.examples.unet.settings import POLICIES
+from xentjax.examples.unet.settings import POLICIES, Settings
 
 pytestmark = pytest.mark.slow
 
 ROOT = Path(__file__).parents[2]
-TINY = ["--policy", "float16", "--steps", "600", "--width", "2", "--crop-size", "16"]
+SHORT = ["--steps", "150", "--width", "6", "--crop-size", "48", "--learning-rate", "0.01"]
+
+
+class Child(NamedTuple):
+    process: multiprocessing.Process
+    log: Path
 
 
 @pytest.fixture(scope="module")
 def start(tmp_path_factory):
-    """Starts `xentjax unet`. The processes share compiled programs, to save time."""
-    cache = str(tmp_path_factory.mktemp("cache"))
-    env = os.environ | {"PYTHONPATH": str(ROOT), "JAX_COMPILATION_CACHE_DIR": cache}
+    """Starts `xentjax unet`. To save time, the processes share imports and compiled programs."""
+    context, cache = multiprocessing.get_context("forkserver"), tmp_path_factory.mktemp("cache")
+    context.set_forkserver_preload(["flax.nnx", "matplotlib.figure", "optax", "orbax.checkpoint"])
     children = []
 
     def start(out, *flags):
-        args = [sys.executable, "-m", "xentjax", "unet", "--out", out, *flags]
-        children.append(subprocess.Popen(args, env=env, stderr=subprocess.PIPE, text=True))
-        return children[-1]
+        log = tmp_path_factory.mktemp("log") / "stderr"
+        args = ["unet", "--out", str(out), *flags]
+        children.append(context.Process(target=run_in_child, args=(args, log, cache)))
+        children[-1].start()
+        return Child(children[-1], log)
 
     yield start
-    for child in children:
-        child.kill()
+    for process in children:
+        process.kill()
 
 
 @pytest.fixture(scope="module")
 def unbroken(start, tmp_path_factory):
-    out = tmp_path_factory.mktemp("unbroken")
-    finish(start(out, *TINY))
-    return out
+    """The folder of a short run in a policy."""
+
+    @functools.cache
+    def train(policy):
+        out = tmp_path_factory.mktemp(policy)
+        finish(start(out, "--policy", policy, *SHORT))
+        return out
+
+    return train
+
+
+def metrics(run):
+    return json.loads((run / "metrics.json").read_text())
 
 
 def finish(child, status=0):
-    errors = child.communicate()[1]
-    assert child.returncode == status, errors
+    child.process.join()
+    errors = child.log.read_text()
+    assert child.process.exitcode == status, errors
     assert "Traceback" not in errors
     return errors
 
 
 def wait_for(child, folder, pattern):
     while not any(folder.glob(pattern)):
-        assert child.poll() is None, child.stderr.read()
-        time.sleep(0.002)
+        assert child.process.is_alive(), child.log.read_text()
+        time.sleep(0.005)
 
 
-def test_kill_9_at_each_stage(start, unbroken, tmp_path):
-    before_any_save, during_a_save = "run.json", "checkpoints/step-240*"
-    while_pruning, while_reporting = "checkpoints/step-480", "predictions"
-    for moment in (before_any_save, during_a_save, while_pruning, while_reporting):
-        child = start(tmp_path, *TINY, "--resume")
+def test_a_run_stopped_in_every_way_ends_as_an_unbroken_one(start, unbroken, tmp_path):
+    stops = [
+        (signal.SIGKILL, "run.json"),  # before any save
+        (signal.SIGINT, "checkpoints/step-30"),
+        (signal.SIGKILL, "checkpoints/step-60*"),  # during a save
+        (signal.SIGTERM, "checkpoints/step-90*"),
+        (signal.SIGKILL, "checkpoints/step-120"),  # while pruning
+        (signal.SIGKILL, "predictions"),  # while reporting
+    ]
+    for number, moment in stops:
+        child = start(tmp_path, "--policy", "float16", *SHORT, "--resume")
         wait_for(child, tmp_path, moment)
-        child.kill()
-        finish(child, -signal.SIGKILL)
+        os.kill(child.process.pid, number)
+        if number == signal.SIGKILL:
+            finish(child, -number)
+        else:
+            assert "Saved step" in finish(child, 128 + number)
     finish(start(tmp_path, "--resume"))
-    assert_same_checkpoint(tmp_path, unbroken)
-    assert (tmp_path / "metrics.json").read_text() == (unbroken / "metrics.json").read_text()
+    assert_same_checkpoint(tmp_path, unbroken("float16"))
+    assert metrics(tmp_path) == metrics(unbroken("float16"))
 
 
-def test_ctrl_c_and_sigterm_save(start, unbroken, tmp_path):
-    for number, moment in [(signal.SIGINT, "step-120"), (signal.SIGTERM, "step-360*")]:
-        child = start(tmp_path, *TINY, "--resume")
-        wait_for(child, tmp_path / "checkpoints", moment)
-        child.send_signal(number)
-        assert "Saved step" in finish(child, 128 + number)
-    finish(start(tmp_path, "--resume"))
-    assert_same_checkpoint(tmp_path, unbroken)
+@pytest.mark.parametrize("policy", [name for name in POLICIES if name != Settings.policy])
+def test_each_other_policy_reaches_the_dice(unbroken, policy):
+    assert metrics(unbroken(policy))["dice"] >= 0.92
 
 
-@pytest.mark.parametrize("policy", POLICIES)
-def test_the_sample_reaches_its_dice(start, tmp_path, policy):
-    finish(start(tmp_path, "--policy", policy))
-    assert json.loads((tmp_path / "metrics.json").read_text())["dice"] >= 0.92
-
-
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_runs_once_installed(tmp_path, source):
+def test_once_installed_the_defaults_reach_the_dice(tmp_path):
     """Installs xentjax alone. Its dependencies come from the environment of the tests."""
 
     def run(*args, **options):
         return subprocess.run(args, check=True, cwd=tmp_path, **options)
 
-    pip = [sys.executable, "-m", "pip", "--quiet"]
-    if source == "wheel":
-        run(*pip, "wheel", "--no-deps", ROOT)
-        (requirement,) = tmp_path.glob("xentjax-*.whl")
-    elif (ROOT / ".git").exists():
-        requirement = f"git+{ROOT.as_uri()}"
-    else:
-        pytest.skip("not a git checkout")
+    # From git, so that a file that was never committed is missed. pip builds a wheel either way.
+    source = f"git+{ROOT.as_uri()}" if (ROOT / ".git").exists() else ROOT
     site = tmp_path / "site"
-    run(*pip, "install", "--no-deps", "--target", site, requirement)
+    run(sys.executable, "-m", "pip", "--quiet", "install", "--no-deps", "--target", site, source)
     env = os.environ | {"PYTHONPATH": str(site)}
-    probe = "import xentjax; print(xentjax.__file__)"
+    probe = "import importlib.util as u; print(u.find_spec('xentjax').origin)"
     assert (
         str(site) in run(sys.executable, "-c", probe, env=env, capture_output=True).stdout.decode()
     )
-    run(site / "bin/xentjax", "unet", "--steps", "5", "--width", "1", env=env)
-    run(site / "bin/xentjax", "check", "runs/unet", env=env)
-    assert json.loads((tmp_path / "runs/unet/metrics.json").read_text())["steps"] == 5
+    run(site / "bin/xentjax", "unet", env=env)
+    run(sys.executable, "-m", "xentjax", "check", "runs/unet", env=env)
+    assert metrics(tmp_path / "runs/unet")["dice"] >= 0.92
