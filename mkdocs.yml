@@ -27,6 +27,7 @@ nav:
       - optimizers.md
       - stored-state.md
   - Finding NaNs:
+      - watching.md
       - debugging.md
       - monitoring.md
       - checking-weights.md

@@ -35,8 +35,8 @@ def test_signatures_are_as_released():
 
 
 def test_the_reference_lists_every_name():
-    listed = re.findall(r"::: xentjax\.(\w+)", (ROOT / "docs/api.md").read_text())
-    assert sorted(listed) == sorted(xentjax.__all__)
+    listed = re.findall(r"::: xentjax\.([\w.]+)", (ROOT / "docs/api.md").read_text())
+    assert sorted(listed) == sorted([*xentjax.__all__, "keras.Watch"])
 
 
 def test_importing_starts_no_backend_and_changes_no_setting():
@@ -45,7 +45,7 @@ import sys, jax, optax
 before = dict(jax.config.values)
 import xentjax
 assert before.items() <= jax.config.values.items()
-assert not {"flax", "orbax", "matplotlib"} & set(sys.modules)
+assert not {"flax", "keras", "orbax", "matplotlib"} & set(sys.modules)
 jax.config.update("jax_num_cpu_devices", 3)  # refused once a backend has started
 assert len(jax.devices("cpu")) == 3
 """

@@ -1,5 +1,8 @@
 """Cross-entropy losses, Adam and NaN diagnosis for half-precision training in JAX."""
 
+import importlib as _importlib
+import typing as _typing
+
 from xentjax._autocast.autocast import autocast, full_precision
 from xentjax._diagnose.diagnose import diagnose
 from xentjax._diagnose.report import Report
@@ -16,6 +19,8 @@ from xentjax._losses.total_weight import total_weight
 from xentjax._monitor.histogram import histogram
 from xentjax._monitor.nonfinite import find_nonfinite
 from xentjax._monitor.precision import precision_report
+from xentjax._monitor.watching.files import load_failure
+from xentjax._monitor.watching.watch import watch
 from xentjax._training.adam import adam, adamw, scale_by_adam
 from xentjax._training.adam_settings import default_epsilon
 from xentjax._training.clipping import clip_by_global_norm
@@ -48,6 +53,7 @@ __all__ = [
     "keep_if_applied",
     "kl_divergence",
     "linear_cross_entropy",
+    "load_failure",
     "logits_from_probabilities",
     "precision_report",
     "raise_if_stalled",
@@ -57,4 +63,13 @@ __all__ = [
     "skip_nonfinite",
     "soft_cross_entropy",
     "total_weight",
+    "watch",
 ]
+
+if not _typing.TYPE_CHECKING:  # to a type checker, this would make any name an attribute
+
+    def __getattr__(name: str) -> object:
+        """`xentjax.keras` is imported when it is first used, because Keras is optional."""
+        if name == "keras":
+            return _importlib.import_module("xentjax.keras")
+        raise AttributeError(f"module 'xentjax' has no attribute {name!r}")

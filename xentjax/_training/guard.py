@@ -71,7 +71,7 @@ def skip_nonfinite(
             applied = all_finite(checks, axis_name=axis_name)
             updates, inner_state = guarded.update.update_if(applied, grads, old, params)
         else:
-            applied = all_finite((checks, grads, _state_to_check(new, old)), axis_name=axis_name)
+            applied = all_finite((checks, grads, state_to_check(new, old)), axis_name=axis_name)
             inner_state = _select(applied, new, old)
         # Adding −0.0 changes no bit of any number, whereas +0.0 would turn −0.0 into +0.0.
         updates = map_inexact(lambda update: jnp.where(applied, update, -0.0), updates)
@@ -199,7 +199,7 @@ def _sum_to_check(update: Array, param: Array) -> Array:
     return overflow_as(jnp.asarray(start, dtype) + jnp.asarray(update, dtype), param.dtype)
 
 
-def _state_to_check(new: PyTree, old: PyTree) -> list[Array]:
+def state_to_check(new: PyTree, old: PyTree) -> list[Array]:
     """Arrays that are finite if storing `new` in the dtypes of `old` would do no harm."""
     pairs = zip(jax.tree.leaves(new), jax.tree.leaves(old), strict=True)
     return [_change_to_check(*pair) for pair in pairs if is_inexact(pair[1])]

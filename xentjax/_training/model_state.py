@@ -1,7 +1,6 @@
 """What a Flax NNX model's forward pass changes: carrying it out of a gradient, or saying so."""
 
 import sys
-import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
 
@@ -19,6 +18,7 @@ from xentjax._core.variables import (
     with_visible_variables,
     working_copy,
 )
+from xentjax._core.warn import warn
 
 Changes: TypeAlias = dict[int, Any]  # a variable's new value, under its place in `Call.state`
 
@@ -72,10 +72,10 @@ class Call:
         changes = _changes(old_state, _values(state))
         fitting = {i: new for i, new in changes.items() if _shapes(new) == _shapes(old_state[i])}
         if list(map(id, parts(objects))) != list(map(id, layout)) or len(fitting) < len(changes):
-            _warn(_RESHAPED)
+            warn(_RESHAPED)
         moved = _changes(old_weights, _values(weights))
         if any(_dtypes(new) == _dtypes(old_weights[i]) for i, new in moved.items()):  # not a cast
-            _warn(_PARAMETER_CHANGED)
+            warn(_PARAMETER_CHANGED)
         return result, fitting
 
     def like_params(self, leaves: list[Any], copies: dict[int, Any]) -> PyTree:
@@ -97,14 +97,14 @@ class Call:
             try:
                 variable.set_raw_value(value)
             except sys.modules["flax.errors"].TraceContextError:
-                _warn(_OUTSIDE_THE_TRACE)
+                warn(_OUTSIDE_THE_TRACE)
 
 
 def warn_if_copy_loses_state(tree: PyTree) -> None:
     """Warns if `tree` holds an NNX model whose forward pass may change it."""
     kinds = {type(variable).__name__ for model in _objects(tree) for variable in _changing(model)}
     if kinds:
-        _warn(_CAST_COPY.format(kinds=" and ".join(sorted(kinds - {"RngKey"}))))
+        warn(_CAST_COPY.format(kinds=" and ".join(sorted(kinds - {"RngKey"}))))
 
 
 def _changing(module: Any) -> Iterator[Any]:
@@ -147,7 +147,3 @@ def _shapes(value: PyTree) -> PyTree:
 
 def _dtypes(value: PyTree) -> PyTree:
     return jax.tree.map(jnp.result_type, value)
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, stacklevel=4)

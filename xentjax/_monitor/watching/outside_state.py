@@ -1,0 +1,58 @@
+"""Arrays that a step changes without being given them. A replay would change them again."""
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+
+_DEPTH = 3  # of functions that call functions, and objects that hold objects
+
+
+def arrays_in_reach(step: Any, leaves: list[Any]) -> dict[str, list[Any]]:
+    """The JAX arrays that `step` and its opaque arguments refer to, by the name that holds them."""
+    roots = [("step", step), *((type(leaf).__name__, leaf) for leaf in leaves)]
+    found: dict[str, list[Any]] = {}
+    for name, root in roots:
+        for inner, value in _references(name, root):
+            for holder, array in _arrays(inner, value, _DEPTH):
+                found.setdefault(holder, []).append(array)
+    return found
+
+
+def refuse_changes(before: dict[str, list[Any]], after: dict[str, list[Any]]) -> None:
+    for name, arrays in before.items():
+        if set(map(id, arrays)) - set(map(id, after.get(name, []))):
+            raise ValueError(
+                f"watch calls the step again to find a failure, so the step may change only its "
+                f"arguments, but it changed `{name}`. Watch a function that takes this state as an "
+                "argument, and returns it or (for Flax NNX) updates it in place."
+            )
+
+
+def _arrays(name: str, value: Any, depth: int) -> Iterator[tuple[str, Any]]:
+    leaves = []
+    with contextlib.suppress(ValueError):  # not a tree, as a dict of unsortable keys is not
+        leaves = jax.tree.leaves(value)
+    for leaf in leaves:
+        if isinstance(leaf, jax.Array):
+            yield name, leaf
+        elif depth:
+            for inner, referent in _references(name, leaf):
+                yield from _arrays(inner, referent, depth - 1)
+
+
+def _references(name: str, value: Any) -> list[tuple[str, Any]]:
+    if inspect.isfunction(value):
+        with contextlib.suppress(ValueError):  # a variable that is not yet assigned
+            variables = inspect.getclosurevars(value)
+            return [*variables.nonlocals.items(), *variables.globals.items()]
+    elif inspect.ismethod(value):
+        return [("self", value.__self__), (name, value.__func__)]
+    elif isinstance(value, functools.partial):
+        return [(name, value.func), ("partial.args", value.args), *value.keywords.items()]
+    elif not (inspect.ismodule(value) or inspect.isclass(value)):
+        return [(f"{name}.{key}", item) for key, item in getattr(value, "__dict__", {}).items()]
+    return []
