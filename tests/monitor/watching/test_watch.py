@@ -266,6 +266,11 @@ def test_misuse_is_explained(tmp_path, monkeypatch):
         watched(3.0, 0, [], tmp_path)
     with pytest.raises(TypeError, match="put jit"), xentjax.watch(jnp.sin, tmp_path) as step:
         jax.jit(step)(1.0)
+    with pytest.raises(TypeError, match="Pass plain arrays"), xentjax.watch(add, tmp_path) as step:
+        step(jax.new_ref(jnp.zeros(2)), GOOD)
+    with pytest.warns(UserWarning, match="neither checks nor saves .* Trainer"):  # noqa: SIM117
+        with xentjax.watch(Trainer, tmp_path) as step:
+            step()
     (tmp_path / "file").touch()
     assert "not a folder" in watched(add, 0, [], tmp_path / "file/failures")[1][0]
     monkeypatch.setattr(jax, "process_count", lambda: 2)

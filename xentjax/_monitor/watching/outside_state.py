@@ -1,4 +1,4 @@
-"""Arrays that a step changes without being given them. A replay would change them again."""
+"""Arrays that are no leaf of a step's arguments or results, so can be neither copied nor read."""
 
 import contextlib
 import functools
@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from typing import Any
 
 import jax
+
+from xentjax._core.warn import warn
 
 _DEPTH = 3  # of functions that call functions, and objects that hold objects
 
@@ -23,6 +25,7 @@ def arrays_in_reach(step: Any, leaves: list[Any]) -> dict[str, list[Any]]:
 
 
 def refuse_changes(before: dict[str, list[Any]], after: dict[str, list[Any]]) -> None:
+    """A replay would change them again, and so the run."""
     for name, arrays in before.items():
         if set(map(id, arrays)) - set(map(id, after.get(name, []))):
             raise ValueError(
@@ -30,6 +33,15 @@ def refuse_changes(before: dict[str, list[Any]], after: dict[str, list[Any]]) ->
                 f"arguments, but it changed `{name}`. Watch a function that takes this state as an "
                 "argument, and returns it or (for Flax NNX) updates it in place."
             )
+
+
+def warn_of_unread(leaves: list[Any]) -> None:
+    objects = [x for x in leaves if not (callable(x) or isinstance(x, jax.Array))]
+    for kind in sorted({type(x).__name__ for x in objects if arrays_in_reach(None, [x])}):
+        warn(
+            f"watch neither checks nor saves the arrays in the step's {kind}, which is not a pytree. "
+            "Use a dict or a named tuple, or jax.tree_util.register_dataclass."
+        )
 
 
 def _arrays(name: str, value: Any, depth: int) -> Iterator[tuple[str, Any]]:

@@ -14,7 +14,7 @@ from xentjax._core.warn import warn
 from xentjax._monitor.watching.account import account_for
 from xentjax._monitor.watching.flat import Flat, Layout, copies, outputs_of
 from xentjax._monitor.watching.inquest import Inquest
-from xentjax._monitor.watching.outside_state import arrays_in_reach, refuse_changes
+from xentjax._monitor.watching.outside_state import arrays_in_reach, refuse_changes, warn_of_unread
 from xentjax._monitor.watching.readings import Reading, Symptoms
 from xentjax._monitor.watching.skips import SkipLog
 from xentjax._monitor.watching.tape import Tape
@@ -96,8 +96,7 @@ class Watcher:
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         given = Flat.of((args, kwargs), self._given_layout)
-        if any(isinstance(leaf, jax.core.Tracer) for leaf in given.leaves):
-            raise TypeError("Call a watched step from Python: put jit, scan and vmap inside it.")
+        _refuse_uncopyable(given.leaves)
         self._given_layout = given.layout
         self._follow(given)
         self._read(wait=False)
@@ -113,6 +112,8 @@ class Watcher:
             refuse_changes(outside, arrays_in_reach(self.step, given.leaves))
 
         self._outputs = outputs_of(result, (args, kwargs), given, self._outputs.layout)
+        if not self._count:
+            warn_of_unread(given.leaves + self._outputs.leaves)
         self._last = Reading(totals, self._outputs)
         self._unread.append((self._count, self._last))
         self._check_last(but=self._carried)
@@ -172,6 +173,14 @@ class Watcher:
                 f"Step {number} was skipped or gave NaN or infinity, but watch could not replay "
                 f"and save it. {type(error).__name__}: {error}"
             )
+
+
+def _refuse_uncopyable(leaves: list[Any]) -> None:
+    for kind in set(map(type, leaves)):
+        if issubclass(kind, jax.core.Tracer):
+            raise TypeError("Call a watched step from Python: put jit, scan and vmap inside it.")
+        if issubclass(kind, jax.Ref):
+            raise TypeError("watch cannot replay a step that takes a jax.Ref. Pass plain arrays.")
 
 
 def _warn_if_unusable(folder: Path) -> None:
