@@ -39,7 +39,10 @@ class Layer(nnx.Module):
     def __init__(self, width, dtype, rngs):
         options = {"dtype": dtype, "rngs": rngs}
         self.norms = nnx.List([nnx.LayerNorm(width, **options) for _ in range(2)])
-        self.attention = nnx.MultiHeadAttention(4, width, dropout_rate=0.1, decode=False, **options)
+        heads = min(4, width // 8)  # narrower ones would stay in float32
+        self.attention = nnx.MultiHeadAttention(
+            heads, width, dropout_rate=0.1, decode=False, **options
+        )
         self.up = nnx.Linear(width, 4 * width, **options)
         self.down = nnx.Linear(4 * width, width, **options)
         self.dropout = nnx.Dropout(0.1, rngs=rngs)
@@ -53,7 +56,7 @@ class LinenTransformer(nn.Module):
     @nn.compact
     def __call__(self, tokens):
         x = nn.Embed(CLASSES, 16)(tokens) + nn.Embed(8, 16)(jnp.arange(8))
-        attention = nn.MultiHeadAttention(4, dropout_rate=0.1, deterministic=False)
+        attention = nn.MultiHeadAttention(2, dropout_rate=0.1, deterministic=False)
         x += attention(nn.LayerNorm()(x), mask=attention_mask(tokens))
         hidden = nn.gelu(nn.Dense(64)(nn.LayerNorm()(x)))
         x += nn.Dropout(0.1, deterministic=False)(nn.Dense(16)(hidden))

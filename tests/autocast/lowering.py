@@ -18,3 +18,9 @@ def dtypes_of(operations, fun, *args):
     found = operand_dtypes(jax.jit(fun).lower(*args).as_text(), operations)
     assert found, f"the program has no {operations}"
     return set().union(*found)
+
+
+def matmuls_of(fun, *args):
+    """For each matmul and convolution of `fun`, the dtypes of its operands and its result."""
+    lines = re.findall(rf"stablehlo\.(?:{MATMULS})\b.*", jax.jit(fun).lower(*args).as_text())
+    return [tuple(re.findall(r"[<x](b?f\d+)>", line)) for line in lines]

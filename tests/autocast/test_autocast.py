@@ -13,19 +13,19 @@ from hypothesis import strategies as st
 from jax import lax
 
 import xentjax
+from tests.autocast.common import (
+    BFLOAT16,
+    EYE,
+    FLOAT16,
+    W,
+    X,
+    both,
+    mixed,
+    rounded,
+    with_custom_jvp,
+    with_custom_vjp,
+)
 from tests.autocast.lowering import MATMULS, dtypes_of, operand_dtypes
-
-FLOAT16 = xentjax.Policy.from_name("mixed_float16")
-BFLOAT16 = xentjax.Policy.from_name("mixed_bfloat16")
-mixed = partial(xentjax.autocast, policy=FLOAT16)
-both = pytest.mark.parametrize("policy", [FLOAT16, BFLOAT16], ids=["float16", "bfloat16"])
-
-W, X = np.random.default_rng(0).normal(size=(2, 4, 4)).astype(np.float32)
-EYE = np.eye(4, dtype=np.float32)
-
-
-def rounded(x, dtype=np.float16):
-    return np.asarray(x).astype(dtype).astype(np.float64)
 
 
 def layer(w, x):
@@ -62,18 +62,18 @@ def test_a_matmul_with_one_operand_already_narrow(dtype):
 def test_both_passes_accumulate_in_float32(policy, fun):
     """Counting in half precision sticks at 2048 or at 256."""
     fun = xentjax.autocast(fun, policy)
-    wide, tall = np.ones((2, 8192, 1), np.float32), np.ones((8192, 2, 1), np.float32)
+    wide, tall = np.ones((2, 8192, 1), np.float32), np.ones((8192, 8, 1), np.float32)
     np.testing.assert_array_equal(jax.jit(fun)(wide, wide), 8192)
-    grad = jax.jit(jax.grad(lambda x, w: fun(x, w).sum(), 1))(tall, tall[:2])
+    grad = jax.jit(jax.grad(lambda x, w: fun(x, w).sum(), 1))(tall, tall[:8])
     np.testing.assert_array_equal(grad, 8192)
 
 
 @pytest.mark.parametrize(
     "fun",
     [
-        lambda np, y: np.sum(np.broadcast_to(y, (100, 4, 4))),
+        lambda np, y: np.sum(np.broadcast_to(y, (100, 8, 8))),
         lambda np, y: np.mean(y * y),
-        lambda np, y: np.var(y * np.arange(4)),
+        lambda np, y: np.var(y * np.arange(8)),
         lambda np, y: np.cumsum(np.tile(y, 100)),
         lambda np, y: np.log(np.exp(y / 10)),
         lambda np, y: np.sqrt(y**4),
@@ -81,15 +81,16 @@ def test_both_passes_accumulate_in_float32(policy, fun):
         lambda np, y: np.linalg.norm(y),
         lambda np, y: np.vdot(y, y),
         lambda np, y: np.linalg.matrix_power(y, 3),
-        lambda np, y: np.linalg.cholesky(y + 1e-3 * np.eye(4) + 300 * np.eye(4)),
+        lambda np, y: np.linalg.cholesky(y + 1e-3 * EYE + 300 * EYE),
         lambda np, y: np.log(y - y + 1e-12),
         lambda np, y: np.log(np.maximum(-y, 1e-12)),
         lambda np, y: np.where(y > 0, -1e9, y),
     ],
 )
 def test_what_float16_cannot_hold_is_computed_in_float32(fun):
-    y = np.full((4, 4), 300, np.float32)
-    result = jax.jit(mixed(lambda y: fun(jnp, y @ EYE)))(y)
+    y = np.full((8, 8), 300, np.float32)
+    with jax.default_matmul_precision("highest"):
+        result = jax.jit(mixed(lambda y: fun(jnp, y @ EYE)))(y)
     np.testing.assert_allclose(result, fun(np, y.astype(np.float64)), rtol=1e-5)
 
 
@@ -107,14 +108,14 @@ def test_a_fully_masked_row_stays_finite():
     def attend(x, mask):
         return jax.nn.softmax(jnp.where(mask, x @ x.T, jnp.finfo(x.dtype).min))
 
-    np.testing.assert_array_equal(jax.jit(mixed(attend))(X, np.zeros((4, 4), bool)), 0.25)
+    np.testing.assert_array_equal(jax.jit(mixed(attend))(X, np.zeros((8, 8), bool)), 0.125)
 
 
 def test_cheap_operations_between_matmuls_are_in_half_precision():
     def fun(w, x):
         y = jax.nn.relu(jax.nn.standardize(x @ w))
         pooled = lax.reduce_window(y, -jnp.inf, lax.max, (1, 2), (1, 2), "VALID")
-        return jnp.concatenate([pooled, y[:, :2]], axis=1).T @ w
+        return jnp.concatenate([pooled, y[:, :4]], axis=1).T @ w
 
     assert dtypes_of("concatenate|slice|transpose", mixed(fun), W, X) == {"f16"}
     assert dtypes_of("maximum", mixed(lambda w, x: jax.nn.relu(x @ w)), W, X) == {"f16"}
@@ -129,8 +130,8 @@ CHEAP = [
     lambda np, y: np.minimum(y, 0.1),
     lambda np, y: np.where(EYE > 0, 1e-3, y),
     lambda np, y: np.concatenate([y[2:], -y[:2]]).T,
-    lambda np, y: np.broadcast_to(y.max(axis=0), (4, 4)),
-    lambda np, y: y * 3,
+    lambda np, y: np.broadcast_to(y.max(axis=0), (8, 8)),
+    lambda np, y: y + 3,
 ]
 
 
@@ -154,9 +155,9 @@ def test_only_matmuls_round(steps, ends_in_matmul):
 @pytest.mark.parametrize(
     "repeat",
     [
-        lambda y: jnp.broadcast_to(y, (5000, 4)),
+        lambda y: jnp.broadcast_to(y, (5000, 8)),
         lambda y: y[np.zeros(5000, int)],
-        lambda y: jnp.maximum(y, jnp.full((5000, 4), -8.0)),
+        lambda y: jnp.maximum(y, jnp.full((5000, 8), -8.0)),
         lambda y: lax.map(lambda _: y[0], jnp.arange(5000)),
     ],
 )
@@ -169,14 +170,15 @@ def test_a_gradient_with_cancelling_terms_is_rounded_once():
     def fun(x):
         return optax.softmax_cross_entropy_with_integer_labels(x @ EYE, np.zeros(1, int)).sum()
 
-    logits = np.array([[12.0, 7, 6, 0]], np.float32)
+    logits = np.array([[12.0, 7, 6, 0, 0, 0, 0, 0]], np.float32)
     expected = np.exp(logits.astype(float)) / np.exp(logits.astype(float)).sum() - EYE[0]
-    np.testing.assert_allclose(jax.grad(xentjax.autocast(fun, BFLOAT16))(logits), expected, 2**-8)
+    grad = jax.jit(jax.grad(xentjax.autocast(fun, BFLOAT16)))(logits)
+    np.testing.assert_allclose(grad, expected, 2**-8)
 
 
 def test_other_dtypes_and_the_users_casts_are_untouched(x64):
     def fun(x, key):
-        integers = jnp.full((2, 2), 4097) @ jnp.ones((2, 2), int)
+        integers = jnp.full((8, 8), 4097) @ jnp.ones((8, 8), int)
         double = x.astype(jnp.float64)
         cast = (x * 3).astype(jnp.bfloat16).astype(jnp.float32)
         return integers, double @ double, cast, jax.random.normal(key, (2,), jnp.float32), x > 0
@@ -203,23 +205,15 @@ def in_shard_map(fun, axis_type=jax.sharding.AxisType.Auto):
     return jax.shard_map(lambda w, x: lax.psum(fun(w, x), "data"), mesh=mesh, **specs)
 
 
-def with_custom_jvp(fun):
-    custom = jax.custom_jvp(fun)
-    custom.defjvp(lambda primals, tangents: jax.jvp(fun, primals, tangents))
-    return custom
-
-
-def with_custom_vjp(fun):
-    custom = jax.custom_vjp(fun)
-    custom.defvjp(lambda *args: jax.vjp(fun, *args), lambda pullback, g: pullback(g))
-    return custom
+def in_scan(fun):
+    return lambda w, x: lax.scan(lambda s, x: (s + fun(w, x), x @ x), 0.0, x.reshape(2, 8, 8))[0]
 
 
 TRANSFORMS = {
     "jit": jax.jit,
     "checkpoint": jax.checkpoint,
     "vmap": lambda f: lambda w, x: jax.vmap(f, (None, 0))(w, x).sum(),
-    "scan": lambda f: lambda w, x: lax.scan(lambda s, x: (s + f(w, x), x @ x), 0.0, x)[0],
+    "scan": in_scan,
     "cond": lambda f: lambda w, x: lax.cond(x[0, 0] < 9, f, lambda w, x: x.sum(), w, x),
     "shard_map": in_shard_map,
     "custom_jvp": with_custom_jvp,
@@ -243,10 +237,11 @@ def exact_value_and_grad(w, x):
 @pytest.mark.parametrize("order", ORDERS)
 @pytest.mark.parametrize("transform", TRANSFORMS)
 def test_it_composes(transform, order, strict):
-    lowered = jax.jit(ORDERS[order](TRANSFORMS[transform])).lower(W, X)
+    x = np.concatenate([X, X.T])  # each of two shards has rows enough for a matmul
+    lowered = jax.jit(ORDERS[order](TRANSFORMS[transform])).lower(W, x)
     assert set().union(*operand_dtypes(lowered.as_text(), MATMULS)) == {"f16"}
     assert set().union(*operand_dtypes(lowered.as_text(), "tanh")) == {"f32"}
-    for result, exact in zip(lowered.compile()(W, X), exact_value_and_grad(W, X), strict=True):
+    for result, exact in zip(lowered.compile()(W, x), exact_value_and_grad(W, x), strict=True):
         assert result.dtype == np.float32
         np.testing.assert_allclose(result, exact, atol=2e-3 * np.abs(exact).max())
 
@@ -283,9 +278,9 @@ def test_custom_rules_are_kept():
     def fun(x):
         return reverse(straight_through(x @ EYE, 1)[0], x)[0].sum()
 
-    np.testing.assert_array_equal(jax.grad(mixed(fun))(X), -1)
-    hessian = jax.hessian(mixed(lambda x: jax.nn.softplus(x @ EYE).sum()))(np.zeros(4, np.float32))
-    np.testing.assert_array_equal(hessian, EYE / 4)
+    np.testing.assert_array_equal(jax.jit(jax.grad(mixed(fun)))(X), -1)
+    hessian = jax.jit(jax.hessian(mixed(lambda x: jax.nn.softplus(x @ EYE).sum())))
+    np.testing.assert_array_equal(hessian(0 * X[0]), EYE / 4)
 
 
 @pytest.mark.parametrize("outside", [True, False])
@@ -325,7 +320,7 @@ def test_an_eager_call_reuses_its_compilations(caplog):
 
 
 def test_nnx_variables_are_updated_in_place():
-    norm = nnx.BatchNorm(4, momentum=0.5, rngs=nnx.Rngs(0))
+    norm = nnx.BatchNorm(8, momentum=0.5, rngs=nnx.Rngs(0))
     mixed(norm)(X)
     mixed(norm.__call__)(X)
     mixed(lambda x, norm: norm(x))(X, norm=norm)
@@ -340,7 +335,7 @@ def test_a_whole_nnx_step_keeps_its_weights_in_float32(wrap):
     def step(model, optimizer):
         optimizer.update(model, nnx.grad(lambda model: model(EYE).sum())(model))
 
-    model = nnx.Linear(4, 4, kernel_init=nnx.initializers.ones, rngs=nnx.Rngs(0))
+    model = nnx.Linear(8, 8, kernel_init=nnx.initializers.ones, rngs=nnx.Rngs(0))
     optimizer = nnx.Optimizer(model, optax.sgd(2**-20), wrt=nnx.Param)
     wrap(step)(model, optimizer)
     np.testing.assert_array_equal(model.kernel[...], 1 - 2**-20)
@@ -362,11 +357,11 @@ def test_explicit_sharding_is_kept():
 def test_diagnose_still_names_the_line():
     @jax.jit
     def fun(x):
-        scores = x @ x.T
-        return jax.nn.softmax(scores)
+        hidden = x @ x.T
+        return jax.nn.standardize(hidden)
 
     fault = xentjax.diagnose(mixed(fun), np.full((2, 8), 100, np.float32)).faults[0]
-    assert (fault.cause, fault.file, fault.source) == ("overflow", __file__, "scores = x @ x.T")
+    assert (fault.cause, fault.file, fault.source) == ("overflow", __file__, "hidden = x @ x.T")
 
 
 @both
@@ -385,7 +380,7 @@ def test_it_lowers_for_accelerators(platform, policy):
 
 def test_it_exports_with_a_symbolic_batch():
     fun = jax.jit(mixed(lambda x: jnp.maximum(x @ EYE, x[0]).max(axis=0)))
-    shape = jax.ShapeDtypeStruct(jax.export.symbolic_shape("batch, 4"), np.float32)
+    shape = jax.ShapeDtypeStruct(jax.export.symbolic_shape("batch, 8"), np.float32)
     result = jax.export.export(fun)(shape).call(X)
     np.testing.assert_array_equal(result, np.maximum(rounded(X), X[0]).max(axis=0))
 

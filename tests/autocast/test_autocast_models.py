@@ -6,7 +6,7 @@ import pytest
 
 import xentjax
 from benchmarks.autocast_models import CLASSES, TASKS, final_losses
-from tests.autocast.lowering import MATMULS, dtypes_of
+from tests.autocast.lowering import matmuls_of
 
 
 @pytest.mark.parametrize("name", TASKS)
@@ -15,7 +15,9 @@ def test_every_matmul_is_in_half_precision_and_no_result_is(name):
     params, state = jax.eval_shape(task.init, jax.random.key(0))
     batch = task.data(np.random.default_rng(0), 2)
     step = jax.jit(jax.grad(lambda *args: task.loss(*args, policy), has_aux=True))
-    assert dtypes_of(MATMULS, step, params, state, batch) == {"f16"}
+    matmuls = matmuls_of(step, params, state, batch)
+    assert {dtypes[:2] for dtypes in matmuls} == {("f16", "f16")}
+    assert matmuls.count(("f16", "f16", "f32")) == ("Transformer" in name)  # the scores
     results = step.eval_shape(params, state, batch)
     dtypes = [[leaf.dtype for leaf in jax.tree.leaves(tree)] for tree in (results, (params, state))]
     assert dtypes[0] == dtypes[1]

@@ -1,6 +1,5 @@
 """xentjax's own losses, under `autocast`."""
 
-import re
 from functools import partial
 
 import jax
@@ -10,10 +9,12 @@ import pytest
 from jax.experimental import checkify
 
 import xentjax
+from tests.autocast.common import BFLOAT16
+from tests.autocast.lowering import matmuls_of
 
-BFLOAT16 = xentjax.Policy.from_name("mixed_bfloat16")
 LOGITS = np.array([[12.0, 7, 6], [0, 1, 2]], np.float32)
 LABELS = np.array([0, 2])
+FEATURES, HEAD = np.pad(LOGITS, [(0, 0), (0, 5)]), np.eye(8, 3, dtype=np.float32)  # give LOGITS
 
 
 def mean_loss(logits, labels, **options):
@@ -23,26 +24,21 @@ def mean_loss(logits, labels, **options):
 @pytest.mark.parametrize("outside", [True, False])
 def test_autocast_keeps_the_losses_accurate(outside):
     def fun(x):
-        return mean_loss(x @ np.eye(3, dtype=np.float32), LABELS[:1])
+        return mean_loss(x @ HEAD, LABELS[:1])
 
     mixed = partial(xentjax.autocast, policy=BFLOAT16)
     step = mixed(jax.value_and_grad(fun)) if outside else jax.value_and_grad(mixed(fun))
-    value, grad = jax.jit(step)(LOGITS[:1])
+    value, grad = jax.jit(step)(FEATURES[:1])
     odds = np.exp(LOGITS[:1].astype(np.float64) - 12)
     np.testing.assert_allclose(value, np.log(odds.sum()), rtol=1e-6)
-    np.testing.assert_array_equal(grad, (odds / odds.sum() - [1, 0, 0]).astype(jnp.bfloat16))
+    slope = (odds / odds.sum() - [1, 0, 0]).astype(jnp.bfloat16)
+    np.testing.assert_array_equal(grad[:, :3].astype(jnp.bfloat16), slope)
 
 
 def fused_loss(hidden, kernel, labels, **options):
     return xentjax.linear_cross_entropy(
         hidden, kernel, labels, chunk_size=2, reduction="mean", **options
     )
-
-
-def matmuls_of(fun, *args):
-    """The dtypes of the operands and the result of each matmul."""
-    lines = re.findall(r"stablehlo.dot_general.*", jax.jit(fun).lower(*args).as_text())
-    return {tuple(re.findall(r"[<x](b?f\d+)>", line)) for line in lines}
 
 
 def per_example(hidden, kernel, labels):
@@ -66,7 +62,7 @@ def test_autocast_gives_the_fused_loss_half_operands_and_float32_logits(order, h
     # Logits near 1000, which rounding would move by far more than the tolerances.
     hidden = np.array([[1000.2, 0.3, 0.7], [1000.2, -1.1, 0.2]], np.float32)
     kernel = np.array([[1.0001, 1, 1, 1], [0.1, 0.9, -0.4, 0], [0.6, 0.2, 1.3, 0]], np.float32)
-    assert matmuls_of(step, hidden, kernel, LABELS) == {(half, half, "f32")}
+    assert set(matmuls_of(step, hidden, kernel, LABELS)) == {(half, half, "f32")}
 
     value, grads = jax.jit(step)(hidden, kernel, LABELS)
     hidden, kernel = (x.astype(policy.compute_dtype).astype(np.float64) for x in (hidden, kernel))
@@ -80,16 +76,21 @@ def test_autocast_gives_the_fused_loss_half_operands_and_float32_logits(order, h
 
 
 @pytest.mark.parametrize(
-    "fun", [xentjax.full_precision(fused_loss), partial(fused_loss, precision="highest")]
+    "step",
+    [
+        gradients(xentjax.autocast(xentjax.full_precision(fused_loss), BFLOAT16)),
+        gradients(xentjax.autocast(partial(fused_loss, precision="highest"), BFLOAT16)),
+        gradients(xentjax.autocast(fused_loss, BFLOAT16, keep=["kernel"])),
+        xentjax.autocast(gradients(fused_loss), BFLOAT16, keep=["kernel"]),
+    ],
 )
-def test_the_fused_loss_can_be_kept_in_float32(fun):
-    step = gradients(xentjax.autocast(fun, BFLOAT16))
-    assert matmuls_of(step, LOGITS, np.eye(3, dtype=np.float32), LABELS) == {("f32",) * 3}
+def test_the_fused_loss_can_be_kept_in_float32(step):
+    assert set(matmuls_of(step, FEATURES, HEAD, LABELS)) == {("f32",) * 3}
 
 
 def test_autocast_keeps_the_gradient_of_dice():
     def fun(x):
-        logits = x @ np.eye(3, dtype=np.float32)
+        logits = x @ HEAD
         return xentjax.dice_loss(logits[None], LABELS[None], smooth=1.0, reduction="mean")
 
     def exact(x):
@@ -98,8 +99,8 @@ def test_autocast_keeps_the_gradient_of_dice():
 
     nudges = 1e-5 * np.eye(6).reshape(6, 2, 3)
     expected = [(exact(LOGITS + nudge) - exact(LOGITS - nudge)) / 2e-5 for nudge in nudges]
-    grad = jax.jit(jax.grad(xentjax.autocast(fun, BFLOAT16)))(LOGITS)
-    np.testing.assert_allclose(grad.ravel(), expected, rtol=2**-8)
+    grad = jax.jit(jax.grad(xentjax.autocast(fun, BFLOAT16)))(FEATURES)
+    np.testing.assert_allclose(grad[:, :3].ravel(), expected, rtol=2**-8)
 
 
 def test_the_label_check_stays_dormant_under_autocast():

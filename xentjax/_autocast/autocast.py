@@ -1,53 +1,71 @@
 """Mixed precision as a function transformation."""
 
-import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, ParamSpec, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from xentjax._autocast.keep import has_segments, mark_kept
 from xentjax._autocast.rewriter import Rewriter
+from xentjax._autocast.tracing import Call
+from xentjax._autocast.wrappers import wrapped
 from xentjax._core import marks
 from xentjax._core.dtypes import is_half
-from xentjax._core.variables import parts, variables_in, with_visible_variables, working_copy
+from xentjax._jaxpr.layers import Layers
 from xentjax._training.policy import Policy
 
 Params = ParamSpec("Params")
 Result = TypeVar("Result")
 
-_COMPUTED = object()  # stands for a tracer, which must not outlive its trace
 
-
-def autocast(fun: Callable[Params, Result], policy: Policy) -> Callable[Params, Result]:
+def autocast(
+    fun: Callable[Params, Result], policy: Policy, *, keep: Iterable[str] = ()
+) -> Callable[Params, Result]:
     """Run a function in mixed precision, with no change to its code.
 
     Matmuls and convolutions take their operands in `policy.compute_dtype`, forwards and
-    backwards, accumulate in float32, and round their result once. Arithmetic, sums and linear
-    algebra run in float32. Operations that only move or pick entries, such as ReLU, reshapes,
-    concatenation and max pooling, run in half precision wherever that changes no value. Anything
-    else runs as it was traced.
+    backwards, accumulate in float32, and round their result once. A result on its way to a softmax
+    or a division is not rounded, and a product that sums fewer than 8 entries stays as written.
+    Arithmetic, sums and linear algebra run in float32. Operations that only move or pick entries,
+    such as ReLU, reshapes, concatenation and max pooling, run in half precision wherever that
+    changes no value. Anything else runs as it was traced.
 
     The results have the shapes and dtypes that `fun` gives, and gradients have their parameters'.
     It composes with `jit`, `grad`, `vmap` and `scaled_value_and_grad` in any order. In float16,
     gradients still need a loss scale.
 
     Args:
-        fun: Any function that JAX can trace, or a Flax NNX module. What it changes in NNX objects
-            among its arguments, such as running statistics, is written back to them.
+        fun: Any function that JAX can trace, or a module of Flax NNX or Equinox. What it changes
+            in NNX objects among its arguments, such as running statistics, is written back.
         policy: Only its `compute_dtype` is used. If that is float32, `fun` itself is returned.
+        keep: Matmuls and convolutions that stay as written, in both passes. Each string is whole
+            segments of the path of a leaf that they take (`"down_proj"`, `"layers/11/mlp"`), a
+            `jax.named_scope` or Linen module around them (`"Dense_5"`), or a line that calls them
+            (`"model.py:42"`). `precision_report` finds such a list.
 
     Returns:
-        A function with the signature of `fun`.
+        A function with the signature of `fun`. For a module it is a module, which holds `fun` as
+        its attribute `module`.
+
+    Raises:
+        ValueError: When the result is called, if a string in `keep` matches nothing.
 
     Examples:
         >>> import jax.numpy as jnp, xentjax
         >>> def energy(w, x):
         ...     return jnp.sum((x @ w) ** 2)
-        >>> mixed = xentjax.autocast(energy, xentjax.Policy.from_name("mixed_float16"))
-        >>> mixed(jnp.ones((300, 2)), jnp.ones((1, 300)))  # past 65504, the largest float16
-        Array(180000., dtype=float32)
+        >>> policy = xentjax.Policy.from_name("mixed_float16")
+        >>> w, x = jnp.ones((256, 2)), jnp.ones((1, 256))
+        >>> print(xentjax.autocast(energy, policy)(w, x))  # past 65504, the largest float16
+        131072.0
+        >>> print(xentjax.autocast(energy, policy)(256 * w, x))  # now the matmul's result is too
+        inf
+        >>> print(xentjax.autocast(energy, policy, keep=["w"])(256 * w, x) == 2.0**33)
+        True
     """
     _require_function(fun, "autocast")
     if not isinstance(policy, Policy):
@@ -55,36 +73,32 @@ def autocast(fun: Callable[Params, Result], policy: Policy) -> Callable[Params, 
             f"autocast needs a xentjax.Policy, not {policy!r}. "
             'Make one with xentjax.Policy.from_name("mixed_bfloat16").'
         )
+    keep = _checked(keep)
     if not is_half(policy.compute_dtype):
         return fun
     if policy.compute_dtype not in (jnp.float16, jnp.bfloat16):
         raise ValueError(f"autocast computes in float16 or bfloat16, not {policy.compute_dtype}.")
-    rewriter = Rewriter(np.dtype(policy.compute_dtype))
-
-    @functools.wraps(fun, updated=())
-    def mixed(*args: Params.args, **kwargs: Params.kwargs) -> Result:
-        return _call(rewriter, fun, args, kwargs)
-
-    return mixed
+    return wrapped(fun, Autocast(np.dtype(policy.compute_dtype), keep))
 
 
 def full_precision(fun: Callable[Params, Result]) -> Callable[Params, Result]:
     """Mark a function that `autocast` must leave as it was written, derivatives included.
 
     Its arguments arrive in the dtypes they would have without `autocast`, though with whatever
-    rounding they have already had. Outside `autocast` the mark has no effect.
+    rounding they have already had. Outside `autocast` the mark has no effect. For a module of
+    Flax NNX or Equinox the result is a module, which holds `fun` as its attribute `module`.
 
     Examples:
         >>> import jax.numpy as jnp, xentjax
         >>> policy = xentjax.Policy.from_name("mixed_bfloat16")
-        >>> x = jnp.full((1, 1), 257.0)
-        >>> print(xentjax.autocast(jnp.matmul, policy)(x, x))
-        [[65536.]]
-        >>> print(xentjax.autocast(xentjax.full_precision(jnp.matmul), policy)(x, x))
-        [[66049.]]
+        >>> x = jnp.ones((1, 257))
+        >>> print(xentjax.autocast(jnp.matmul, policy)(x, x.T))
+        [[256.]]
+        >>> print(xentjax.autocast(xentjax.full_precision(jnp.matmul), policy)(x, x.T))
+        [[257.]]
     """
     _require_function(fun, "full_precision")
-    return marks.marked(marks.FULL_PRECISION)(fun)
+    return wrapped(fun, _as_written)
 
 
 def _require_function(fun: object, name: str) -> None:
@@ -95,53 +109,52 @@ def _require_function(fun: object, name: str) -> None:
         )
 
 
-def _call(
-    rewriter: Rewriter, fun: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> Any:
-    """Trace `fun` with its arguments closed over, so that none has to be declared static."""
-    given = [with_visible_variables(fun), *args, *kwargs.values()]
-    variables = variables_in(*given)
-    traced: dict[str, Any] = {}
+def _checked(keep: Iterable[str]) -> tuple[str, ...]:
+    names = (keep,) if isinstance(keep, str) or not isinstance(keep, Iterable) else tuple(keep)
+    for name in names:
+        if not isinstance(name, str):
+            raise TypeError(
+                f'keep takes strings, such as ["down_proj", "model.py:42"], not {name!r}. '
+                "To keep a function or a module, wrap it in xentjax.full_precision."
+            )
+        if not name.strip("/."):
+            raise ValueError(f"keep names {name!r}, which is no name. For none, pass keep=().")
+    return names
 
-    def arrays() -> list[Any]:
-        copies: dict[int, Any] = {}
-        own = [working_copy(x, copies) for x in given]
-        objects = [copy for copy, x in zip(own, given, strict=True) if copy is not x]
-        before = parts(objects)
-        positional, named = own[1 : 1 + len(args)], own[1 + len(args) :]
-        result = own[0](*positional, **dict(zip(kwargs, named, strict=True)))
-        if list(map(id, parts(objects))) != list(map(id, before)):
-            raise ValueError(_STRUCTURE_CHANGED)
-        changed = {
-            index: copies[id(variable)]
-            for index, variable in enumerate(variables)
-            if copies[id(variable)].get_raw_value() is not variable.get_raw_value()
+
+def _as_written(fun: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    with jax.named_scope(marks.FULL_PRECISION):
+        return fun(*args, **kwargs)
+
+
+@dataclass(frozen=True)
+class Autocast:
+    """What `autocast` does to a call."""
+
+    half: np.dtype
+    keep: tuple[str, ...]
+
+    def __call__(
+        self, fun: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        call = Call(fun, args, kwargs)
+        arrays = call.arrays() if self.keep else {}
+        # As arguments of the program, the leaves that `keep` names can be followed through it.
+        inputs = {
+            place: leaf
+            for place, (path, leaf) in arrays.items()
+            if any(has_segments(path, name) for name in self.keep)
         }
-        leaves, traced["structure"] = jax.tree.flatten((result, changed))
-        traced["leaves"] = [_COMPUTED if _is_traced(leaf) else leaf for leaf in leaves]
-        return list(filter(_is_traced, leaves))
+        program = call.trace(inputs)
+        if self.keep:
+            layers = Layers(program, [arrays[place][:1] for place in inputs])
+            paths = [path for path, _ in arrays.values()]
+            program = mark_kept(program, layers, self.keep, paths, self._rewriter.cache)
+        return call.finish(self._rewriter.run(program, list(inputs.values())))
 
-    computed = iter(rewriter.run(jax.make_jaxpr(arrays)(), []))
-    leaves = [_as_array(next(computed)) if x is _COMPUTED else x for x in traced["leaves"]]
-    result, changed = traced["structure"].unflatten(leaves)
-    for index, copy in changed.items():
-        variables[index].set_raw_value(copy.get_raw_value())
-    return result
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Autocast, (self.half, self.keep)  # without the rewriter's cache
 
-
-def _is_traced(leaf: object) -> bool:
-    return isinstance(leaf, jax.core.Tracer)
-
-
-def _as_array(value: Any) -> Any:
-    """A result that turned out to be a literal is a NumPy value or a Python number."""
-    aval = jax.typeof(value)
-    is_placeholder = aval.dtype == jax.dtypes.float0  # the gradient of an integer
-    return np.zeros(aval.shape, aval.dtype) if is_placeholder else jnp.asarray(value)
-
-
-_STRUCTURE_CHANGED = (
-    "Under autocast, a function may update the variables of a Flax NNX object, but not add, "
-    "replace or remove a variable or an array. Update with `variable[...] = value`, and "
-    "take sown values out with nnx.pop before the function ends."
-)
+    @cached_property
+    def _rewriter(self) -> Rewriter:
+        return Rewriter(self.half)

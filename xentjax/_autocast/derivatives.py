@@ -59,7 +59,7 @@ class _Saved:
 
 
 def with_vjp_rule(
-    eqn: JaxprEqn, body: Program, replay: Replay, arg_dtypes: Sequence[Any]
+    eqn: JaxprEqn, body: Program, replay: Replay, replay_backward: Replay, arg_dtypes: Sequence[Any]
 ) -> Callable[..., list[Any]]:
     """`body`, with the rule of the `custom_vjp` call `eqn`."""
     function = jax.custom_vjp(lambda *args: jaxpr_as_fun(body)(*args))
@@ -85,7 +85,7 @@ def with_vjp_rule(
 
     def pull_back(saved: _Saved, cotangents: Sequence[Any]) -> tuple[Any, ...]:
         args = [*saved.residuals, *map(_instantiated, cotangents)]
-        grads = replay(saved.backward(), args, [arg_dtypes[i] for i in saved.moving])
+        grads = replay_backward(saved.backward(), args, [arg_dtypes[i] for i in saved.moving])
         return tuple(map(dict(zip(saved.moving, grads, strict=True)).get, range(len(arg_dtypes))))
 
     function.defvjp(forward, pull_back, symbolic_zeros=True)

@@ -7,19 +7,21 @@ the dtype that its rule asks for.
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import ClosedJaxpr, JaxprEqn
+from jax.extend.core import JaxprEqn
 
 from xentjax._autocast import derivatives, rules
-from xentjax._autocast.rules import Rule, dtype_of, is_adjustable
+from xentjax._autocast.binding import bind_in, cast, dtypes_of, float32_product, unrounded
+from xentjax._autocast.marking import Cache
+from xentjax._autocast.rules import FLOAT32, Rule, dtype_of, is_adjustable
+from xentjax._autocast.unrounded import mark_unrounded
 from xentjax._jaxpr import walker
+from xentjax._jaxpr.sources import scopes_of
 from xentjax._jaxpr.walker import Program
-from xentjax._xla import prevent
-
-_FLOAT32 = np.dtype(np.float32)
 
 
 @dataclass(frozen=True)
@@ -28,13 +30,26 @@ class Rewriter:
     keep_matmuls: bool = False
     in_fused_loss: bool = False
     differentiated: bool = True  # false where a custom rule supplies the derivative
-    # Handing JAX the same jaxpr again lets it reuse a compilation.
-    cache: weakref.WeakKeyDictionary[Any, Any] = field(default_factory=weakref.WeakKeyDictionary)
+    cache: Cache = field(default_factory=weakref.WeakKeyDictionary)
 
     def run(
-        self, program: Program, args: Sequence[Any], dtypes: Sequence[Any] | None = None
+        self,
+        program: Program,
+        args: Sequence[Any],
+        dtypes: Sequence[Any] | None = None,
+        normalised: int = 0,
     ) -> list[Any]:
-        """The results of `program`, in `dtypes` or else as traced. A dtype of None is any."""
+        """The results of `program`, in `dtypes` or else as traced. A dtype of None is any.
+
+        The first `normalised` results are on their way to a softmax or a division.
+        """
+        if not self.keep_matmuls:
+            program = mark_unrounded(program, self.cache, normalised)
+        return self._replay(program, args, dtypes)
+
+    def _replay(
+        self, program: Program, args: Sequence[Any], dtypes: Sequence[Any] | None
+    ) -> list[Any]:
         jaxpr = walker.opened(program)
         dtypes = _traced(jaxpr.outvars) if dtypes is None else dtypes
         wanted = [dtype is not None and dtype == self.half for dtype in dtypes]
@@ -43,7 +58,7 @@ class Rewriter:
         widened = rules.shared_variables(jaxpr) - narrow if self.differentiated else set()
 
         def held(variables: Sequence[Any], values: Sequence[Any]) -> list[Any]:
-            return _cast(values, [_FLOAT32 if var in widened else None for var in variables])
+            return cast(values, [FLOAT32 if var in widened else None for var in variables])
 
         def visit(eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
             with walker.source_of(eqn), eqn.ctx.manager:
@@ -51,27 +66,29 @@ class Rewriter:
                 return held(eqn.outvars, results)
 
         results = walker.walk(program, held(jaxpr.invars, args), visit, lambda value, *_: value)
-        return _cast(results, dtypes)
+        return cast(results, dtypes)
 
     def _apply(self, eqn: JaxprEqn, operands: list[Any], narrow: list[bool]) -> list[Any]:
         if self.in_fused_loss and rules.is_plain_matmul(eqn):
-            return _unrounded_product(eqn, *_cast(operands, [self.half] * 2))
+            return float32_product(eqn, *cast(operands, [self.half] * 2))
         match rules.rule_for(eqn, self.keep_matmuls):
             case Rule.MATMUL:
                 # XLA accumulates in float32 regardless. Asking for a float32 result would make
                 # the cotangent float32, and with it the backward pass's matmuls.
-                return _bind_in(self.half, eqn, operands)
+                return bind_in(self.half, eqn, operands)
+            case Rule.UNROUNDED:
+                return unrounded(self.half, eqn, operands)
             case Rule.WIDE:
-                return _bind_in(_FLOAT32, eqn, operands)
+                return bind_in(FLOAT32, eqn, operands)
             case Rule.CHEAP:
-                return _bind_in(self._cheapest(eqn, operands, narrow), eqn, operands)
+                return bind_in(self._cheapest(eqn, operands, narrow), eqn, operands)
             case Rule.REPEAT:
                 dtype = self._cheapest(eqn, operands, narrow)
-                return _cast(_bind_in(_FLOAT32, eqn, operands), [dtype])
+                return cast(bind_in(FLOAT32, eqn, operands), [dtype])
             case Rule.AS_HELD:
                 return walker.bind(eqn, operands)
             case Rule.NO_CAST:
-                same = _dtypes(operands) == _traced(eqn.outvars)
+                same = dtypes_of(operands) == _traced(eqn.outvars)
                 return walker.bind(eqn, operands) if same else operands
             case Rule.CALL:
                 return self._inside(eqn)._call(eqn, operands, narrow)
@@ -80,7 +97,7 @@ class Rewriter:
             case Rule.LINEAR_MAP:
                 return derivatives.linear_map(eqn, operands, self._inside(eqn).run)
             case Rule.AS_TRACED:
-                return walker.bind(eqn, _cast(operands, _traced(eqn.invars)))
+                return walker.bind(eqn, cast(operands, _traced(eqn.invars)))
 
     def _cheapest(self, eqn: JaxprEqn, operands: list[Any], narrow: list[bool]) -> np.dtype:
         """Half precision if the results will be rounded anyway, or the operands already are."""
@@ -90,7 +107,7 @@ class Rewriter:
         for dtype in self.half, dtype_of(floats[0][0]):
             if all(jax.typeof(x).dtype == dtype or rules.is_exact_in(a, dtype) for a, x in floats):
                 return dtype
-        return _FLOAT32
+        return FLOAT32
 
     def _inside(self, eqn: JaxprEqn) -> "Rewriter":
         if rules.is_fused_loss(eqn):
@@ -109,8 +126,8 @@ class Rewriter:
                 var.aval.update(dtype=dtype) if is_adjustable(dtype) else var.aval
                 for var, dtype in zip(walker.opened(program).invars, inputs, strict=True)
             ]
-            closed: ClosedJaxpr = jax.make_jaxpr(lambda *xs: self.run(program, xs, outputs))(*avals)
-            known[key] = walker.like(program, closed)
+            trace = jax.make_jaxpr(lambda *xs: self._replay(program, xs, outputs))
+            known[key] = walker.like(program, trace(*avals))
         return known[key]
 
     def _call(self, eqn: JaxprEqn, operands: list[Any], narrow: list[bool]) -> list[Any]:
@@ -119,50 +136,52 @@ class Rewriter:
             self.half if rounds or rules.is_exact_in(atom, self.half) else None
             for atom, rounds in zip(eqn.invars, rounded, strict=True)
         ]
-        operands = _cast(operands, inputs)
+        operands = cast(operands, inputs)
         outputs = [self.half if rounds else None for rounds in narrow]
         if eqn.primitive.name in ("jit", "remat2"):
-            body = self._rewritten(walker.callee(eqn), _dtypes(operands), outputs)
+            body = self._rewritten(walker.callee(eqn), dtypes_of(operands), outputs)
             return walker.bind(eqn, operands, jaxpr=body)
-        return self._custom(eqn, _dtypes(operands), outputs)(*operands)
+        return self._custom(eqn, dtypes_of(operands), outputs)(*operands)
 
     def _custom(self, eqn: JaxprEqn, inputs: list[Any], outputs: list[Any]) -> Callable[..., Any]:
         plain = replace(self, differentiated=False)
         body = plain._rewritten(walker.callee(eqn), inputs, outputs)
+        normalised = len(outputs) if rules.UNROUNDED in scopes_of(eqn) else 0
+        forward = partial(self.run, normalised=normalised)
         if eqn.primitive.name == "custom_vjp_call":
-            return derivatives.with_vjp_rule(eqn, body, self.run, inputs)
+            return derivatives.with_vjp_rule(eqn, body, forward, self.run, inputs)
         # A loss widens just its tangents, and so needs no float32 copy of the logits.
-        replay = plain.run if self.keep_matmuls else self.run
+        replay = plain.run if self.keep_matmuls else forward
         return derivatives.with_jvp_rule(eqn, body, replay, wide_tangents=self.keep_matmuls)
 
     def _scan(self, eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
         # A constant's gradient is summed over the iterations, so it is held like the carry.
         consts, carry, xs = walker.scan_operands(eqn, _traced(eqn.invars))
         consts = consts if self.differentiated else [None] * len(consts)
-        operands = _cast(operands, [*consts, *carry, *[None] * len(xs)])
+        operands = cast(operands, [*consts, *carry, *[None] * len(xs)])
         outputs = carry + [None] * (len(eqn.outvars) - len(carry))
-        body = self._rewritten(eqn.params["jaxpr"], _dtypes(operands), outputs)
+        body = self._rewritten(eqn.params["jaxpr"], dtypes_of(operands), outputs)
         return walker.bind(eqn, operands, jaxpr=body)
 
     def _while(self, eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
         test_consts, body_consts, carry = walker.while_operands(eqn, operands)
-        carry = _cast(carry, _traced(eqn.outvars))
+        carry = cast(carry, _traced(eqn.outvars))
         return walker.bind(
             eqn,
             test_consts + body_consts + carry,
-            cond_jaxpr=self._rewritten(eqn.params["cond_jaxpr"], _dtypes(test_consts + carry)),
-            body_jaxpr=self._rewritten(eqn.params["body_jaxpr"], _dtypes(body_consts + carry)),
+            cond_jaxpr=self._rewritten(eqn.params["cond_jaxpr"], dtypes_of(test_consts + carry)),
+            body_jaxpr=self._rewritten(eqn.params["body_jaxpr"], dtypes_of(body_consts + carry)),
         )
 
     def _cond(self, eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
-        inputs = _dtypes(operands[1:])
+        inputs = dtypes_of(operands[1:])
         branches = tuple(self._rewritten(branch, inputs) for branch in eqn.params["branches"])
         return walker.bind(eqn, operands, branches=branches)
 
     def _shard_map(self, eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
         params = eqn.params
         mapped = jax.shard_map(
-            lambda *xs: tuple(self.run(params["jaxpr"], xs, [None] * len(eqn.outvars))),
+            lambda *xs: tuple(self._replay(params["jaxpr"], xs, [None] * len(eqn.outvars))),
             mesh=params["mesh"],
             in_specs=tuple(params["in_specs"]),
             out_specs=tuple(params["out_specs"]),
@@ -170,49 +189,6 @@ class Rewriter:
             check_vma=params["check_vma"],
         )
         return list(mapped(*operands))
-
-
-def _bind_in(dtype: np.dtype, eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
-    changes: dict[str, Any] = {}
-    if "preferred_element_type" in eqn.params:
-        changes["preferred_element_type"] = dtype
-        if dtype != _FLOAT32 or dtype_of(eqn.invars[0]) != _FLOAT32:
-            changes["precision"] = None  # it may name an algorithm for the traced dtype
-    if eqn.params.get("out_dtype") is not None:
-        changes["out_dtype"] = dtype
-    return walker.bind(eqn, _cast(operands, [dtype] * len(operands)), **changes)
-
-
-def _unrounded_product(eqn: JaxprEqn, left: Any, right: Any) -> list[Any]:
-    """The `dot_general` of half-precision operands, with the float32 result it was traced with."""
-    (summed, right_summed), (batch, right_batch) = eqn.params["dimension_numbers"]
-    free = [axis for axis in range(left.ndim) if axis not in (*batch, *summed)]
-    left = prevent.folded_transpose(jax.lax.transpose(left, (*batch, *free, *summed)))
-    axes = tuple(range(left.ndim))
-    numbers = (axes[len(batch) + len(free) :], right_summed), (axes[: len(batch)], right_batch)
-    return walker.bind(eqn, [left, right], dimension_numbers=numbers, precision=None)
-
-
-def _cast(values: Sequence[Any], dtypes: Sequence[Any]) -> list[Any]:
-    """Each value in its dtype, if both are among those that `autocast` adjusts."""
-    return [
-        _convert(value, new) if is_adjustable(old) and is_adjustable(new) and old != new else value
-        for value, old, new in zip(values, _dtypes(values), dtypes, strict=True)
-    ]
-
-
-def _convert(value: Any, dtype: np.dtype) -> Any:
-    # At the edge of `jax.sharding.auto_axes`, a value's mesh differs from its equation's.
-    own, current = jax.typeof(value).sharding.mesh, jax.sharding.get_abstract_mesh()
-    if own.empty or current.empty or own.manual_axes != current.manual_axes:
-        return jax.lax.convert_element_type(value, dtype)
-    with jax.sharding.use_abstract_mesh(own):
-        return jax.lax.convert_element_type(value, dtype)
-
-
-def _dtypes(values: Sequence[Any]) -> list[Any]:
-    avals = map(jax.typeof, values)
-    return [aval.dtype if type(aval) is jax.core.ShapedArray else None for aval in avals]
 
 
 def _traced(atoms: Sequence[Any]) -> list[Any]:

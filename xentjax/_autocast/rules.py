@@ -20,12 +20,17 @@ _CHEAP = primitives.MOVES | primitives.PICKS | primitives.EXTREMES
 _WIDE = primitives.ARITHMETIC | primitives.ACCUMULATIONS | primitives.LINEAR_ALGEBRA
 _CALLS = {"jit", "remat2", "custom_jvp_call", "custom_vjp_call"}
 _CONTROL = {"scan", "while", "cond", "shard_map"}
-_FLOAT32 = np.dtype(np.float32)
+FLOAT32 = np.dtype(np.float32)
 _EXACT_COUNT = 256  # bfloat16 counts no further
+_SHORTEST_SUM = 8  # that tensor cores take
+
+# A mark that `autocast` leaves for itself, on a product whose result stays float32.
+UNROUNDED = marks.PREFIX + "unrounded"
 
 
 class Rule(enum.Enum):
     MATMUL = enum.auto()  # operands and result in half precision
+    UNROUNDED = enum.auto()  # operands in half precision, result in float32
     WIDE = enum.auto()  # float32
     CHEAP = enum.auto()  # half precision, if that changes no value
     REPEAT = enum.auto()  # the same result, but computed in float32, as its gradient is a sum
@@ -76,13 +81,19 @@ def is_fused_loss(eqn: JaxprEqn) -> bool:
     return marks.FUSED_LOSS in scopes_of(eqn)
 
 
+def is_backward(eqn: JaxprEqn) -> bool:
+    """Whether `eqn` belongs to a backward pass that was traced before `autocast` saw it."""
+    names = str(eqn.source_info.name_stack)
+    return "transpose(" in names and "rematted_computation" not in names
+
+
 def is_plain_matmul(eqn: JaxprEqn) -> bool:
     """Whether `eqn` is a matmul that would run in float32, and asks for no precision."""
     if eqn.primitive.name not in primitives.MATMULS or _has_own_precision(eqn):
         return False
     # `jax.numpy` passes on operands of two dtypes as they are, and the narrower is then widened.
     dtypes = {dtype_of(atom) for atom in eqn.invars[:2]}
-    return all(map(is_adjustable, dtypes)) and (len(dtypes) > 1 or _FLOAT32 in dtypes)
+    return all(map(is_adjustable, dtypes)) and (len(dtypes) > 1 or FLOAT32 in dtypes)
 
 
 def narrow_variables(jaxpr: Jaxpr, narrow_results: Sequence[bool], keep_matmuls: bool) -> set[Any]:
@@ -112,7 +123,7 @@ def narrow_operands(eqn: JaxprEqn, narrow_results: Sequence[bool], keep: bool) -
         inner = narrow_variables(jaxpr, narrow_results, keep or keeps_matmuls(eqn))
         return [var in inner for var in jaxpr.invars]
     passes_on = rule in (Rule.CHEAP, Rule.NO_CAST) and all(narrow_results)
-    return [rule is Rule.MATMUL or passes_on] * len(eqn.invars)
+    return [rule in (Rule.MATMUL, Rule.UNROUNDED) or passes_on] * len(eqn.invars)
 
 
 def shared_variables(jaxpr: Jaxpr) -> set[Any]:
@@ -151,8 +162,23 @@ def _matmul_rule(eqn: JaxprEqn, keep_matmuls: bool) -> Rule:
         return Rule.AS_TRACED
     if _is_inner_product(eqn):
         return Rule.WIDE
-    kept = keep_matmuls or keeps_matmuls(eqn) or not is_plain_matmul(eqn)
-    return Rule.AS_TRACED if kept else Rule.MATMUL
+    if keep_matmuls or keeps_matmuls(eqn) or not is_plain_matmul(eqn) or _is_short(eqn):
+        return Rule.AS_TRACED
+    is_unrounded = UNROUNDED in scopes_of(eqn) and dtype_of(eqn.outvars[0]) == FLOAT32
+    return Rule.UNROUNDED if is_unrounded else Rule.MATMUL
+
+
+def _is_short(eqn: JaxprEqn) -> bool:
+    """Whether a product sums so few entries that it is elementwise work, as on positions."""
+    left, right = (getattr(atom.aval, "shape", ()) for atom in eqn.invars[:2])
+    if eqn.primitive.name == "conv_general_dilated":
+        lengths = [right[axis] for axis in eqn.params["dimension_numbers"].rhs_spec[1:]]
+    else:
+        ragged = eqn.params.get("ragged_dot_dimension_numbers")
+        (summed, _), _ = ragged.dot_dimension_numbers if ragged else eqn.params["dimension_numbers"]
+        lengths = [left[axis] for axis in summed]
+    terms = math.prod(lengths)
+    return not jax.export.is_symbolic_dim(terms) and terms < _SHORTEST_SUM
 
 
 def _is_inner_product(eqn: JaxprEqn) -> bool:

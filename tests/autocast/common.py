@@ -1,0 +1,33 @@
+"""What the tests of `autocast` share."""
+
+from functools import partial
+
+import jax
+import numpy as np
+import pytest
+
+import xentjax
+
+FLOAT16 = xentjax.Policy.from_name("mixed_float16")
+BFLOAT16 = xentjax.Policy.from_name("mixed_bfloat16")
+mixed = partial(xentjax.autocast, policy=FLOAT16)
+both = pytest.mark.parametrize("policy", [FLOAT16, BFLOAT16], ids=["float16", "bfloat16"])
+
+W, X = np.random.default_rng(0).normal(0, 0.5, size=(2, 8, 8)).astype(np.float32)
+EYE = np.eye(8, dtype=np.float32)
+
+
+def rounded(x, dtype=np.float16):
+    return np.asarray(x).astype(dtype).astype(np.float64)
+
+
+def with_custom_jvp(fun):
+    custom = jax.custom_jvp(fun)
+    custom.defjvp(lambda primals, tangents: jax.jvp(fun, primals, tangents))
+    return custom
+
+
+def with_custom_vjp(fun):
+    custom = jax.custom_vjp(fun)
+    custom.defvjp(lambda *args: jax.vjp(fun, *args), lambda pullback, g: pullback(g))
+    return custom
