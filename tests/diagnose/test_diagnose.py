@@ -1,7 +1,9 @@
 """What `diagnose` accepts, what it leaves alone, and how its report reads."""
 
+import dataclasses
 import pickle
 import sys
+from collections import UserDict, deque
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -15,6 +17,7 @@ from flax import nnx
 from jax.experimental import io_callback
 
 import xentjax
+from xentjax._diagnose import progress
 
 
 class Tied(nnx.Module):
@@ -58,15 +61,15 @@ def test_values_are_let_go_after_their_last_use():
     counts = []
 
     def count(x):
-        counts.append(sum(array.shape == (7, 13) for array in jax.live_arrays()))
+        counts.append(sum(array.shape == (2**20 + 1,) for array in jax.live_arrays()))
         return x
 
     def fun(x):
-        for _ in range(50):
+        for _ in range(12):
             x = jnp.log(x)
         return jax.pure_callback(count, jax.typeof(x.sum()), x.sum())
 
-    assert not xentjax.diagnose(fun, np.ones((7, 13))).ok
+    assert not xentjax.diagnose(fun, np.ones(2**20 + 1)).ok
     assert 0 < max(counts) <= 4
 
 
@@ -112,6 +115,74 @@ def test_leaves_that_are_not_arrays_stay_as_they_are():
         return getattr(jnp, name)(jnp.full(size, x)), nothing
 
     assert xentjax.diagnose(fun, 0.0, "log", 3, None).faults[0].count == 3
+
+
+def test_keyword_arguments_are_passed_and_named():
+    def step(x, *, fun, scale=1.0):
+        return fun["w"] * x * scale
+
+    (fault,) = xentjax.diagnose(step, 1.0, fun={"w": np.array([np.nan])}).faults
+    assert fault.argument == "fun/w"
+    assert xentjax.diagnose(step, 1.0, scale=np.nan, fun={"w": 1.0}).faults[0].argument == "scale"
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, partial(jax.jit, static_argnames="rate")])
+def test_a_float_may_be_static(wrap):
+    def step(x, rate):
+        return x / (1 - rate) if rate > 0 else x
+
+    assert xentjax.diagnose(wrap(step), np.ones(2), 0.0).ok
+    assert xentjax.diagnose(wrap(step), np.ones(2), rate=1.0).faults[0].cause == "division"
+
+
+def test_the_functions_own_error_comes_through():
+    with pytest.raises(KeyError, match="missing"):
+        xentjax.diagnose(lambda x: {}["missing"], 1.0)
+
+
+@dataclasses.dataclass
+class Metrics:
+    loss: object
+    name: str = "train"
+
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    loss: object
+
+
+@pytest.mark.parametrize(
+    ("pack", "path"),
+    [
+        (Metrics, "result/loss"),
+        (Slotted, "result/loss"),
+        (lambda x: [SimpleNamespace(parts={"a": Metrics(x)})], "result/0/parts/a/loss"),
+        (lambda x: UserDict(loss=deque([x])), "result/loss/0"),
+        (lambda x: (lambda: x, jax.nn.relu, jnp.tanh, jnp.float16, print), "result/0/x"),
+    ],
+)
+def test_a_result_that_is_no_pytree_is_read(pack, path):
+    assert xentjax.diagnose(lambda x: pack(jnp.log(x)), 0.0).faults[0].outputs == (path,)
+
+
+@pytest.mark.filterwarnings("ignore:Python iterable type")
+def test_a_result_that_cannot_be_read_is_refused():
+    with pytest.raises(TypeError, match="cannot read result/1, of type generator"):
+        xentjax.diagnose(lambda x: (x, (y for y in [jnp.log(x)])), 0.0)
+
+
+@pytest.mark.parametrize("terminal", [False, True])
+def test_progress_shows_on_a_terminal_and_is_wiped(terminal, capsys, monkeypatch):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: terminal)
+    monkeypatch.setattr(progress, "_PATIENCE", 0)
+    monkeypatch.setattr(progress, "_INTERVAL", 0)
+    xentjax.diagnose(lambda xs: jax.lax.map(jnp.log, xs), np.zeros(5))
+    out, err = capsys.readouterr()
+    assert (out, bool(err)) == ("", terminal)
+    if terminal:
+        assert "5 of about 5" in err
+        assert "compiling" in err
+        assert err.split("\r")[-2].isspace()
 
 
 def test_a_batch_may_hold_file_names_and_dates():

@@ -60,7 +60,7 @@ def test_a_mask_too_large_for_float16():
 
     args = f16(1, 2), np.zeros(2, bool)
     _, text = culprit(fun, *args, cause="overflow", operation="convert_element_type")
-    assert "finfo(dtype).min" in text
+    assert "finfo(scores.dtype).min" in text
 
 
 def test_overflow_in_a_matmul():
@@ -78,7 +78,7 @@ def test_overflow_in_the_backward_pass_of_a_scaled_loss():
 
     grad = jax.grad(loss)
     _, text = culprit(grad, f16(1), f16(4), cause="overflow", operation="mul", phase="backward")
-    assert "loss scale" in text
+    assert "LossScale.dynamic" in text
 
 
 def test_finite_losses_whose_float16_sum_is_not():
@@ -176,6 +176,63 @@ def test_nan_leaks_through_the_gradient_of_where(function, x, operation, phase):
 
     fault, text = culprit(jax.grad(fun), f32(1, x), cause="where", operation=operation, phase=phase)
     assert f"The where at {__file__}:{fault.line + 1}" in text
+
+
+def dropout(x):
+    return jnp.where(jax.random.bernoulli(jax.random.key(0), 1e-6, x.shape), x, 0)
+
+
+@pytest.mark.parametrize("transform", [lambda f: f, jax.grad])
+def test_an_overflow_that_dropout_happens_to_hide(transform):
+    def fun(x):
+        y = x @ x.T  # here
+        return dropout(jax.nn.gelu(y)).astype(jnp.float32).sum()
+
+    x = np.full((2, 8), 100, np.float16)
+    _, text = culprit(transform(fun), x, cause="overflow", operation="dot_general")
+    assert "only happens to discard" in text
+
+
+def test_an_overflow_in_padding_is_still_an_overflow():
+    def fun(x, mask):
+        y = x @ x.T  # here
+        return jnp.where(mask, jax.nn.gelu(y), 0).astype(jnp.float32).sum()
+
+    args = np.full((2, 8), 100, np.float16), np.zeros((2, 2), bool)
+    assert xentjax.diagnose(fun, *args).ok
+    culprit(jax.grad(fun), *args, cause="overflow", operation="dot_general")
+
+
+def test_a_zero_is_followed_for_the_entry_that_failed():
+    """The same array has zeros from a ReLU and from an underflow, and only one is a divisor."""
+
+    def fun(x, y):
+        small = jnp.exp(x)
+        gate = jax.nn.relu(y)
+        return 1 / (small * gate)[1]  # here
+
+    for x, y, made in (f32(0, -200), f32(-1, 1), 2), (f32(-200, 0), f32(1, -1), 1):
+        fault, text = culprit(fun, x, y, cause="division", operation="div")
+        assert f"at {__file__}:{fault.line - made}" in text
+        assert ("underflows" in text) == (made == 2)
+
+
+def test_a_zero_is_followed_from_a_backward_scan_into_the_forward_one():
+    def fun(xs):
+        return lax.map(lambda x: jnp.log(jax.nn.softmax(x))[0], xs).sum()  # here
+
+    xs = np.array([[0, 1], [-200, 0]], np.float32)
+    _, text = culprit(jax.grad(fun), xs, cause="division", operation="div", phase="backward")
+    assert "exp(-200) underflows" in text
+
+
+def test_more_origins_than_a_byte_can_number():
+    def fun(xs):
+        return lax.map(jnp.log, xs)[150:]  # here
+
+    fault, text = culprit(fun, np.zeros(200), cause="log", operation="log")
+    assert fault.iterations == (150,)
+    assert "49 more" in text
 
 
 def test_missing_targets_leak_through_where():

@@ -1,60 +1,76 @@
 """Which operand each non-finite entry of a result got its badness from."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from xentjax._diagnose.values import Value, aligned, is_inexact, placed_like
-
-Run = Callable[..., Sequence[Any]]
+from xentjax._diagnose.arrays import aligned, is_inexact, placed_like, slabs
+from xentjax._diagnose.host import Run
+from xentjax._diagnose.values import Value, distinct, number_type
 
 _MOST_PROBES = 4
 _STAND_IN = 0.5  # inside the domain of nearly every function
 _TIER = 2**29
 
 
+def origins_of(operands: Sequence[Value]) -> set[int]:
+    return {number for operand in operands for number in operand.origins}
+
+
+def has_new_entries(operands: Sequence[Value], result: np.ndarray) -> bool:
+    """For an elementwise operation: whether it is bad somewhere that all its operands are fine."""
+    bad = [aligned(operand.array, result.shape) for operand in operands if operand.origins]
+    for slab in slabs(result.shape):
+        new = ~np.isfinite(result[slab])
+        for operand in bad:
+            new = new & np.isfinite(operand[slab])
+        if new.any():
+            return True
+    return False
+
+
 def by_position(operands: Sequence[Value], shape: tuple[int, ...]) -> np.ndarray:
     """For an elementwise operation: the most suspect operand at each position."""
-    numbers = np.zeros(shape, np.int32)
-    best = np.full(shape, 3 * _TIER, np.int32)
-    for operand in operands:
-        if operand.is_bad:
-            own = operand.numbers()
-            rank = aligned(_rank(own, np.isnan(np.asarray(operand.array))), shape)
-            numbers = np.where(rank < best, aligned(own, shape), numbers)
+    bad = [(aligned(o.numbers(), shape), aligned(o.array, shape)) for o in operands if o.origins]
+    if len(bad) == 1:
+        return bad[0][0]
+    numbers = np.zeros(shape, _number_type(operands))
+    for slab in slabs(shape):
+        best: Any = 3 * _TIER
+        for own, array in bad:
+            rank = _rank(own[slab].astype(np.int32), np.isnan(array[slab]))
+            np.copyto(numbers[slab], own[slab], where=rank < best)
             best = np.minimum(rank, best)
     return numbers
 
 
-def by_moving(run: Run, operands: Sequence[Value]) -> list[np.ndarray | None]:
+def by_moving(
+    run: Run, operands: Sequence[Value], results: Sequence[Any], may_fill: bool = False
+) -> list[np.ndarray | None]:
     """For an operation that only moves entries: move their origins' numbers the same way."""
+    dtype = np.float32 if may_fill else _number_type(operands)
     moved = run(
         *(
-            placed_like(operand.numbers().astype(np.float32), operand.array)
+            placed_like(operand.numbers().astype(dtype, copy=False), operand.array)
             if is_inexact(operand.array)
             else operand.array
             for operand in operands
         )
     )
-    # Where a gather fills in NaN, nothing was inherited.
-    return [
-        np.nan_to_num(np.asarray(numbers), posinf=0, neginf=0).astype(np.int32)
-        if is_inexact(numbers)
-        else None
-        for numbers in moved
-    ]
+    if may_fill:  # where a gather fills in NaN, nothing was inherited
+        moved = [np.nan_to_num(x, posinf=0, neginf=0).astype(_number_type(operands)) for x in moved]
+    return [np.asarray(x) if is_inexact(r) else None for x, r in zip(moved, results, strict=True)]
 
 
 def by_probing(
     run: Run, operands: Sequence[Value], results: Sequence[Any]
 ) -> list[np.ndarray | None]:
     """For any operation: run it on one origin's entries at a time, and see where they arrive."""
-    suspects = _suspects(operands)
-    numbers = [np.zeros(r.shape, np.int32) if is_inexact(r) else None for r in results]
+    suspects, dtype = _suspects(operands), _number_type(operands)
+    numbers = [np.zeros(r.shape, dtype) if is_inexact(r) else None for r in results]
     for suspect in suspects[:_MOST_PROBES]:
-        probed = run(*(_keeping(operand, suspect) for operand in operands))
-        for found, probe in zip(numbers, probed, strict=True):
+        for found, probe in zip(numbers, run(*_keeping(operands, suspect)), strict=True):
             if found is not None:
                 found[(found == 0) & ~np.isfinite(np.asarray(probe))] = suspect
 
@@ -64,41 +80,40 @@ def by_probing(
         for found, result in zip(numbers, results, strict=True)
     ]
     if any(entries is not None and entries.any() for entries in left):
-        mended = run(*map(_mended, operands))
-        for found, entries, result in zip(numbers, left, mended, strict=True):
+        for found, entries, mended in zip(numbers, left, run(*_keeping(operands, 0)), strict=True):
             if found is not None:
-                found[entries & np.isfinite(np.asarray(result))] = suspects[0]
+                found[entries & np.isfinite(np.asarray(mended))] = suspects[0]
     return numbers
 
 
-def _rank(numbers: np.ndarray, is_nan: np.ndarray) -> np.ndarray:
+def _number_type(operands: Sequence[Value]) -> np.dtype:
+    return number_type(max(map(abs, origins_of(operands))))
+
+
+def _rank(numbers: Any, is_nan: Any) -> np.ndarray:
     """Lower is more suspect: a NaN, then an infinity, then a deliberate one, the oldest first."""
-    tier = np.where(numbers == 0, 3, (~is_nan).astype(np.int32) + (numbers < 0))
-    return np.abs(numbers) + tier.astype(np.int32) * np.int32(_TIER)
+    tier = np.where(numbers == 0, 3, np.int32(1) - is_nan + (numbers < 0))
+    return np.abs(numbers) + tier * np.int32(_TIER)
 
 
 def _suspects(operands: Sequence[Value]) -> list[int]:
-    ranks: set[int] = set()
+    nans = {
+        number
+        for operand in operands
+        if operand.origins
+        for number in distinct(operand.numbers() * np.isnan(np.asarray(operand.array)))
+    }
+    return sorted(origins_of(operands), key=lambda number: int(_rank(number, number in nans)))
+
+
+def _keeping(operands: Sequence[Value], suspect: int) -> list[Any]:
+    """The operands, with the bad entries of every other origin replaced."""
+    arrays = []
     for operand in operands:
-        if operand.is_bad:
-            numbers = operand.numbers()
-            bad = numbers != 0
-            ranks.update(np.unique(_rank(numbers[bad], np.isnan(np.asarray(operand.array)[bad]))))
-    ordered = (int(r % _TIER) * (-1 if r >= 2 * _TIER else 1) for r in sorted(ranks))
-    return list(dict.fromkeys(ordered))
-
-
-def _keeping(operand: Value, suspect: int) -> Any:
-    return _replaced(operand, lambda numbers: numbers != suspect)
-
-
-def _mended(operand: Value) -> Any:
-    return _replaced(operand, lambda numbers: numbers != 0)
-
-
-def _replaced(operand: Value, choose: Callable[[np.ndarray], np.ndarray]) -> Any:
-    if not is_inexact(operand.array):
-        return operand.array
-    host = np.asarray(operand.array)
-    stand_in = np.asarray(_STAND_IN, host.dtype)
-    return placed_like(np.where(choose(operand.numbers()), stand_in, host), operand.array)
+        array = operand.array
+        if set(operand.origins) - {suspect}:
+            numbers, stand_in = operand.numbers(), np.asarray(_STAND_IN, array.dtype)
+            others = (numbers != 0) & (numbers != suspect)
+            array = placed_like(np.where(others, stand_in, np.asarray(array)), array)
+        arrays.append(array)
+    return arrays

@@ -13,6 +13,7 @@ from xentjax._jaxpr.sources import scopes_of
 class BadIndex(NamedTuple):
     value: int | float
     classes: int | None  # None for a binary target
+    needed: int = 0  # the size that the axis would need for every index
 
 
 def is_label_check(site: Site) -> bool:
@@ -40,5 +41,6 @@ def _outside_gather(site: Site, indices: np.ndarray) -> BadIndex | None:
         outside = starts[(starts < 0) | (starts > size - site.eqn.params["slice_sizes"][axis])]
         if outside.size:
             # `jax.numpy` has already added the size to each negative index.
-            return BadIndex(int(outside[0]) - (size if outside[0] < 0 else 0), size)
+            value = int(outside[0]) - (size if outside[0] < 0 else 0)
+            return BadIndex(value, size, int(starts.max()) + 1)
     return None

@@ -5,8 +5,9 @@ import textwrap
 from dataclasses import dataclass
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
+
+from xentjax._diagnose.arrays import is_numbers, slabs
 
 _MOST_FAULTS = 3
 _MOST_NAMES = 3
@@ -34,15 +35,16 @@ class Operand:
 
 
 def summarize(array: Any) -> Operand:
-    dtype, shape = getattr(array, "dtype", None), getattr(array, "shape", ())
-    if dtype is None or not (jnp.issubdtype(dtype, jnp.number) or dtype == np.bool_):
-        return Operand(str(dtype), shape)
-    host = np.abs(array) if jnp.iscomplexobj(array) else np.asarray(array)
-    finite = host[np.isfinite(host)]
-    if not finite.size:
-        return Operand(dtype.name, shape, nonfinite=host.size)
-    low, high = float(finite.min()), float(finite.max())
-    return Operand(dtype.name, shape, low, high, host.size - finite.size)
+    if not is_numbers(array):
+        return Operand(str(getattr(array, "dtype", None)), getattr(array, "shape", ()))
+    host, ends, nonfinite = np.asarray(array), [], 0
+    for slab in slabs(host.shape):
+        part = np.abs(host[slab]) if np.iscomplexobj(host) else host[slab]
+        finite = part[np.isfinite(part)]
+        nonfinite += part.size - finite.size
+        ends += [float(finite.min()), float(finite.max())] if finite.size else []
+    low, high = min(ends, default=None), max(ends, default=None)
+    return Operand(host.dtype.name, host.shape, low, high, nonfinite)
 
 
 @dataclass(frozen=True)
@@ -62,6 +64,10 @@ class Fault:
     outputs: tuple[str, ...]
     _headline: str
     _details: tuple[tuple[str, str], ...]
+    # With defaults, which stand in for them in a pickle from before they were added.
+    layer: str | None = None
+    parameters: tuple[str, ...] = ()
+    _rule: str = ""
 
 
 @dataclass(frozen=True, repr=False)
@@ -75,6 +81,9 @@ class Report:
               `"where"`, `"epsilon"`, `"label"`, `"input"`, `"constant"` or `"other"`.
             - `operation`, the JAX primitive, and `phase`, `"forward"` or `"backward"`.
             - `file`, `line` and `source`: the innermost line of the user's code.
+            - `layer`: the modules and named scopes around it, such as `"Model/Block_1/Dense_0"`.
+            - `parameters`: the paths of the arguments that the operation used, such as
+              `"params/layers/4/kernel"`.
             - `iterations`: the index, from 0, in each loop around it, outermost first.
             - `operands`: the `dtype`, `shape`, `min` and `max` of each.
             - `count`: how many entries went bad there.

@@ -13,7 +13,8 @@ import numpy as np
 from jax.extend.core import JaxprEqn
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
-from xentjax._diagnose.inheritance import Run
+from xentjax._diagnose import host
+from xentjax._diagnose.host import Run
 from xentjax._jaxpr.walker import bind
 
 
@@ -22,12 +23,17 @@ class Whole:
 
     counts: tuple[int, ...] = ()  # the sizes of the leading axes
 
+    def __init__(self) -> None:
+        self._operations: dict[Any, Run] = {}
+
     def on_each(self, run: Run) -> Run:
         """`run`, applied to every shard."""
         return run
 
     def operation(self, eqn: JaxprEqn) -> Run:
-        return lambda *arrays: bind(eqn, arrays)
+        if eqn not in self._operations:
+            self._operations[eqn] = host.operation(eqn)
+        return self._operations[eqn]
 
     def spread(self, constant: Any) -> Any:
         return constant
@@ -37,11 +43,11 @@ class Shards(Whole):
     """Inside the `shard_map` of `eqn`, which may itself be inside another."""
 
     def __init__(self, eqn: JaxprEqn, outer: Whole) -> None:
+        super().__init__()
         self._params, self._outer = eqn.params, outer
         self._mesh = eqn.params["mesh"]
         self._axes = [a for a in self._mesh.axis_names if a in eqn.params["newly_manual_axes"]]
         self._stacked = PartitionSpec(tuple(self._axes))
-        self._operations: dict[Any, Run] = {}
         self.counts = (*outer.counts, math.prod(self._mesh.shape[axis] for axis in self._axes))
 
     def on_each(self, run: Run) -> Run:
@@ -56,7 +62,7 @@ class Shards(Whole):
         except TypeError:
             key = eqn  # type: ignore[assignment]
         if key not in self._operations:
-            self._operations[key] = self.on_each(super().operation(eqn))
+            self._operations[key] = self.on_each(lambda *arrays: bind(eqn, arrays))
         return self._operations[key]
 
     def spread(self, constant: Any) -> Any:

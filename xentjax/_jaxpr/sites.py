@@ -81,14 +81,6 @@ class Site:
         is_factor = self._follows_same_call() and self._only_serves_backward()
         return "backward" if self.transposed or is_factor else "forward"
 
-    @property
-    def operations_of_call(self) -> set[str]:
-        """All that came from the same call into JAX, as a function and its derivative do."""
-        calls = instructions_of(self.eqn)
-        return {
-            eqn.primitive.name for eqn in self.scope.jaxpr.eqns if instructions_of(eqn) == calls
-        }
-
     def _follows_same_call(self) -> bool:
         """Whether an earlier equation came from the same call into JAX."""
         earlier = takewhile(lambda eqn: eqn is not self.eqn, self.scope.jaxpr.eqns)

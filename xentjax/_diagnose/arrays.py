@@ -1,0 +1,75 @@
+"""Questions about one array, answered on the host without a large temporary."""
+
+import functools
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+LARGE = 2**20  # past this many entries, compiling for an array's own shape pays for itself
+_SLAB = 2**18
+
+
+def is_inexact(array: Any) -> bool:
+    return _is_under(getattr(array, "dtype", None), jnp.inexact)
+
+
+def is_numbers(array: Any) -> bool:
+    """Whether NumPy can hold `array`, as it cannot hold random keys or tokens."""
+    dtype = getattr(array, "dtype", None)
+    return _is_under(dtype, jnp.number) or _is_under(dtype, jnp.bool_)
+
+
+@functools.cache
+def _is_under(dtype: Any, kind: Any) -> bool:
+    return dtype is not None and bool(jnp.issubdtype(dtype, kind))
+
+
+def is_finite(array: Any) -> bool:
+    if not is_inexact(array):
+        return True
+    if array.size > LARGE:
+        return bool(_all_finite(array))
+    return bool(np.isfinite(np.asarray(array)).all())
+
+
+@jax.jit
+def _all_finite(array: jax.Array) -> jax.Array:
+    # With two operands, XLA's CPU backend does not store the reduction's input.
+    pair = (jnp.isfinite(array),) * 2
+    return jax.lax.reduce(
+        pair, (True, True), lambda a, b: (a[0] & b[0], a[1] & b[1]), range(array.ndim)
+    )[0]
+
+
+def placed_like(host: np.ndarray, array: Any) -> Any:
+    """`host` on the devices that hold `array`."""
+    spread = isinstance(array, jax.Array) and array.committed
+    return jax.device_put(host, array.sharding) if spread else host
+
+
+def aligned(array: Any, shape: tuple[int, ...]) -> np.ndarray:
+    """An elementwise operand at its result's shape. Under `shard_map` a scalar has shard axes."""
+    host = np.asarray(array)
+    if host.shape == shape:
+        return host
+    return np.broadcast_to(host.reshape(host.shape + (1,) * (len(shape) - host.ndim)), shape)
+
+
+def slabs(shape: tuple[int, ...]) -> Iterator[tuple[Any, ...]]:
+    """Indices that cut an array of `shape` into pieces that fit in a cache."""
+    row = math.prod(shape[1:])
+    if math.prod(shape) <= _SLAB:
+        yield (...,)
+    elif row > _SLAB:
+        yield from ((i, *rest) for i in range(shape[0]) for rest in slabs(shape[1:]))
+    else:
+        yield from ((slice(i, i + _SLAB // row),) for i in range(0, shape[0], _SLAB // row))
+
+
+def first(entries: np.ndarray) -> tuple[int, ...]:
+    """The position of the first true entry."""
+    return tuple(map(int, np.unravel_index(entries.argmax(), entries.shape)))

@@ -1,0 +1,117 @@
+"""Results that are too large for their dtype, and last of all, faults that no rule knows."""
+
+from xentjax._diagnose.causes import zeros
+from xentjax._diagnose.causes.facts import Facts
+from xentjax._diagnose.causes.rule import rule
+from xentjax._diagnose.places import place
+from xentjax._diagnose.steps import Step
+from xentjax._jaxpr.sources import is_reduction_cast
+
+_GROWTH = "If values grow from step to step, lower the learning rate or clip the gradients."
+
+
+@rule(
+    fix="Subtract the maximum before exp, or use a form that does: jax.nn.softmax, log_softmax, "
+    "logsumexp or xentjax.cross_entropy.",
+)
+def exp_in_softmax(f: Facts) -> str | None:
+    for operand in _logged_or_divisors(f):
+        total = operand.find(zeros.SUMS, through={"add"})
+        if total and total.operands[0].find({"exp"}, through={"mul", "select_n"}):
+            return f"{_what(f)} It belongs to a softmax, or to the log of a sum of exponentials."
+    return None
+
+
+@rule(
+    fix="Use jax.nn.softplus(x) for log(1 + exp(x)) and jax.nn.sigmoid(x) for 1 / (1 + exp(-x)). "
+    "For a loss, use xentjax.binary_cross_entropy.",
+)
+def exp_in_sigmoid(f: Facts) -> str | None:
+    logged = any(r.operation == "log1p" and r.operands[0].source is f.step for r in _readers(f))
+    sums = [step.source for step in _logged_or_divisors(f) if step.source.operation == "add"]
+    for terms in ([operand.source for operand in step.operands] for step in sums):
+        logged |= f.step in terms and any(term.literal == 1 for term in terms)
+    return f"{_what(f)} It is added to 1, as in a sigmoid or a softplus." if logged else None
+
+
+def _readers(f: Facts) -> list[Step]:
+    return f.origin.readers if f.kind == "overflow" and f.operation == "exp" else []
+
+
+def _logged_or_divisors(f: Facts) -> list[Step]:
+    """The operands of the logs and the divisors of the divisions that an `exp` goes into."""
+    return [step.operands[-1] for step in _readers(f) if step.operation in ("log", "div")]
+
+
+@rule(
+    fix="Bound the operand with jnp.clip, or compute this term in float32, whose exp reaches 88.",
+)
+def exp_in_float16(f: Facts) -> str | None:
+    is_exp = f.kind == "overflow" and f.operation in ("exp", "expm1")
+    return _what(f) if is_exp and f.dtype == "float16" and f.samples[0] < 88 else None
+
+
+@rule(
+    fix="Bound the operand with jnp.clip before the exp, as is usual for a log-variance or a "
+    f"log-ratio. Clipping the result is too late for the gradient. {_GROWTH}",
+)
+def exp(f: Facts) -> str | None:
+    return _what(f) if f.kind == "overflow" and f.operation in ("exp", "expm1") else None
+
+
+@rule(
+    fix="If the loss is scaled, lower the scale: xentjax.LossScale.dynamic does so by itself, and "
+    "an occasional overflow is how it finds the limit. If it is not, or the scale is at its floor, "
+    "compute this part in float32 or bfloat16.",
+)
+def float16_gradient(f: Facts) -> str | None:
+    return _what(f) if f.kind == "overflow" and f.dtype == "float16" and f.transposed else None
+
+
+@rule(
+    title="A sum overflows {f.dtype}",
+    fix="Pass dtype=jnp.float32 to the sum, or wrap the function in xentjax.autocast.",
+)
+def half_sum(f: Facts) -> str | None:
+    if f.kind != "overflow" or f.step.site is None or not is_reduction_cast(f.step.site.eqn):
+        return None
+    if f.step.operands[0].operation != "reduce_sum":
+        return None
+    return (
+        f"It is {f.origin.samples[0]!s} in float32 and is then cast back, but the largest "
+        f"{f.dtype} is {f.largest:.6g}."
+    )
+
+
+@rule(fix="Add the logs of the factors instead of multiplying them, and stay with logs.")
+def product(f: Facts) -> str | None:
+    return _what(f) if f.kind == "overflow" and zeros.is_product(f.step) else None
+
+
+@rule(
+    fix="Compute this line in float32, by casting its operands first or, under xentjax.autocast, "
+    f"with xentjax.full_precision. Or use bfloat16, or scale the inputs down. {_GROWTH}",
+)
+def float16_overflow(f: Facts) -> str | None:
+    return _what(f) if f.kind == "overflow" and f.dtype == "float16" else None
+
+
+@rule(fix=f"Scale the operands down, or normalize the inputs. {_GROWTH}")
+def overflow(f: Facts) -> str | None:
+    return _what(f) if f.kind == "overflow" else None
+
+
+def _what(f: Facts) -> str:
+    where = f.origin.dropped_at or (f.origin.discarded_by and f.origin.discarded_by.site)
+    if not where:
+        return f.what
+    return f"{f.what} The where at {place(where)} only happens to discard these entries."
+
+
+@rule(
+    cause="other",
+    title="{f.operation} gives {f.origin.value} for finite operands",
+    fix="Compare the operands' ranges with what the operation accepts, and keep them inside that.",
+)
+def unknown(f: Facts) -> str | None:
+    return "Nothing more is known about this operation."

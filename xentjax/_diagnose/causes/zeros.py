@@ -1,0 +1,91 @@
+"""Follow a zero back to the operation that made it."""
+
+import math
+
+from xentjax._diagnose.places import is_inside, place
+from xentjax._diagnose.steps import CARRIERS, Step
+from xentjax._diagnose.terms import Term
+from xentjax._jaxpr import primitives
+
+# The result is zero where the first operand is, or else where any is, or all are.
+_OF_FIRST = primitives.CASTS | {
+    *("neg", "abs", "sqrt", "cbrt", "square", "integer_pow", "pow", "div"),
+    *("sin", "tanh", "expm1", "log1p"),
+}
+_OF_ANY = {"mul", "min", "max", "clamp"}
+_OF_ALL = {"add", "add_any"}
+SUMS = {"reduce_sum", "reduce_window_sum", "cumsum", "psum", "psum_invariant"}
+_PRODUCTS = {"reduce_prod", "cumprod"}
+_UNDERFLOW = {"exp", "exp2", "logistic", "erfc", "mul", "div", "square", "integer_pow", "pow"}
+
+
+def trail(term: Term) -> list[Term]:
+    """`term`, the term that its zeros came from, and so on, for as long as that is certain."""
+    terms = [term]
+    while (earlier := _carrier(terms[-1])) is not None:
+        terms.append(earlier)
+    return terms
+
+
+def _carrier(term: Term) -> Term | None:
+    name, operands = term.operation, term.operands
+    if not operands or not term.zeros:
+        return None
+    if name == "select_n" and not math.isnan(choice := operands[0].value):
+        return operands[1 + int(choice)]
+    if name in _OF_FIRST | _OF_ANY | _OF_ALL:
+        # An operand with fewer zeros did not make them all. One with more cannot pass them on.
+        same = [o for o in operands[: 1 if name in _OF_FIRST else None] if _as_many(o, term)]
+        if name in _OF_ALL and len(same) < len(operands):
+            return None
+        return next((o for o in same if name in _OF_FIRST or o.step.source.literal is None), None)
+    if name in SUMS | {"reduce_max"}:  # without negative terms, nothing can cancel
+        return operands[0] if operands[0].low == 0 else None
+    if name in primitives.MATMULS:
+        return next((operand for operand in operands if operand.zeros == 1), None)
+    if name in CARRIERS | _PRODUCTS | {"select_n", "reduce_min"}:
+        data = (
+            operands[:1] if name in ("gather", "dynamic_slice") else operands[name == "select_n" :]
+        )
+        holders = [operand for operand in data if operand.zeros]
+        return holders[0] if len(holders) == 1 else None
+    return None
+
+
+def _as_many(operand: Term, term: Term) -> bool:
+    return math.isclose(operand.zeros, term.zeros)
+
+
+def is_underflow(zero: Term) -> bool:
+    """Whether `zero` is the rounded result of finite operands, none of which is zero."""
+    operands = zero.operands
+    known = bool(operands) and all(math.isfinite(o.low) and math.isfinite(o.high) for o in operands)
+    if zero.operation in primitives.CASTS:
+        return known and zero.step.dtype.kind not in "biu" and zero.zeros > operands[0].zeros
+    if zero.operation in ("exp", "exp2", "logistic"):  # the row's largest logit is itself zero
+        return known
+    return known and zero.operation in _UNDERFLOW | _PRODUCTS and not any(o.zeros for o in operands)
+
+
+def is_product(step: Step) -> bool:
+    """Whether `step` multiplies many factors. Under `grad`, JAX does so a pair at a time."""
+    in_prod = is_inside(step.site, "prod") and not is_inside(step.site, "product")
+    return step.operation in _PRODUCTS or (step.operation == "mul" and in_prod)
+
+
+def story(zero: Term) -> str:
+    """Where `zero` comes from, in a sentence."""
+    step = zero.step
+    if step.argument:
+        return f"The zero comes from the argument {step.argument}."
+    if step.operation == "constant":
+        return f"The zero is a constant, read at {place(step.site)}."
+    if step.site is None or not zero.zeros:
+        return ""
+    known = zero.operands and not any(math.isnan(operand.low) for operand in zero.operands)
+    call = f"{step.operation}({', '.join(map(str, zero.operands))})" if known else step.operation
+    if not is_underflow(zero):
+        return f"The zero comes from {call} at {place(step.site)}."
+    if step.operation in primitives.CASTS:
+        call = f"the cast of {zero.operands[0]}"
+    return f"The zero is made at {place(step.site)}, where {call} underflows {step.dtype}."
