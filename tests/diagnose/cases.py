@@ -72,6 +72,14 @@ optax_loss = optax.softmax_cross_entropy_with_integer_labels
 
 GIVEN = [
     Case(
+        "option",
+        LOGITS[0],
+        lambda x, share: cross_entropy(x, 0, label_smoothing=share),
+        [lambda x, share: cross_entropy(x, 0, label_smoothing=jnp.clip(share, 0, 1))],
+        lambda x: -exact_log_softmax(x).mean(),
+        (np.float32(2),),
+    ),
+    Case(
         "bad_argument_masked_late",
         f32(1, 2),
         lambda x, y: where(jnp.isnan(y), 0, (x - y) ** 2),

@@ -200,3 +200,15 @@ MISTAKES = [
 def test_mistakes(function, arguments, options, message):
     with pytest.raises((ValueError, TypeError), match=message):
         function(*arguments, **options)
+
+
+@pytest.mark.parametrize("name", ["cross_entropy", "soft_cross_entropy", "dice_loss", "linear"])
+def test_a_symbolic_class_count_is_explained(name):
+    def loss(x):
+        if name == "linear":
+            return xentjax.linear_cross_entropy(jnp.ones((2, 2)), x, jnp.zeros(2, int))
+        return getattr(xentjax, name)(x, x if name.startswith("soft") else jnp.zeros(2, int))
+
+    logits = jax.ShapeDtypeStruct(jax.export.symbolic_shape("2, classes"), np.float32)
+    with pytest.raises(ValueError, match=r"symbolic size classes .* Export with a number there"):
+        jax.export.export(jax.jit(loss))(logits)

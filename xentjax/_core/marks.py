@@ -28,6 +28,10 @@ FUSED_LOSS = PREFIX + "fused_loss"
 # live and, unless they are binary targets, the number of classes.
 LABEL_CHECK = PREFIX + "label_check"
 
+# A jitted call that gives NaN for an option that is out of range. The scope's name goes on with
+# what the option must be, and the first argument is its value.
+OPTION_CHECK = PREFIX + "option_check:"
+
 # A test for finite values. If it comes out false, a guard is about to drop a step.
 FINITE_CHECK = PREFIX + "finite_check"
 

@@ -1,4 +1,4 @@
-"""Find the label or the index that made a lookup give NaN."""
+"""Find the label, the index or the option that is out of range, and so gave NaN."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -14,6 +14,7 @@ class BadIndex(NamedTuple):
     value: int | float
     classes: int | None  # None for a binary target
     needed: int = 0  # the size that the axis would need for every index
+    requirement: str | None = None  # for an option, what it must be
 
 
 def is_label_check(site: Site) -> bool:
@@ -21,10 +22,19 @@ def is_label_check(site: Site) -> bool:
     return site.operation == "jit" and marks.LABEL_CHECK in scopes_of(site.eqn)
 
 
+def option_requirement(site: Site) -> str | None:
+    """What an option must be, if this is the call that turns it into NaN when it is not."""
+    scopes = scopes_of(site.eqn) if site.operation == "jit" else ()
+    marked = (scope for scope in scopes if scope.startswith(marks.OPTION_CHECK))
+    return next((scope.removeprefix(marks.OPTION_CHECK) for scope in marked), None)
+
+
 def bad_index(site: Site, operands: Sequence[Any], entries: np.ndarray) -> BadIndex | None:
     """The culprit, if `entries` of this operation's result are bad because of an index."""
     if is_label_check(site):
         return _bad_label(operands, entries)
+    if requirement := option_requirement(site):
+        return _bad_label(operands, entries)._replace(requirement=requirement)
     return _outside_gather(site, np.asarray(operands[1])) if site.operation == "gather" else None
 
 

@@ -78,7 +78,7 @@ class Report:
         faults: Where the bad values were born, the likeliest culprit first. Each has:
 
             - `cause`: `"overflow"`, `"log"`, `"root"`, `"division"`, `"domain"`, `"infinity"`,
-              `"where"`, `"epsilon"`, `"label"`, `"input"`, `"constant"` or `"other"`.
+              `"where"`, `"epsilon"`, `"label"`, `"option"`, `"input"`, `"constant"` or `"other"`.
             - `operation`, the JAX primitive, and `phase`, `"forward"` or `"backward"`.
             - `file`, `line` and `source`: the innermost line of the user's code.
             - `layer`: the modules and named scopes around it, such as `"Model/Block_1/Dense_0"`.

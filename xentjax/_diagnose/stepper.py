@@ -13,7 +13,7 @@ from jax.extend.core import JaxprEqn
 
 from xentjax._diagnose import host
 from xentjax._diagnose.arrays import aligned
-from xentjax._diagnose.labels import is_label_check
+from xentjax._diagnose.labels import is_label_check, option_requirement
 from xentjax._diagnose.shards import Shards, Whole
 from xentjax._diagnose.tape import Tape, without_past
 from xentjax._diagnose.values import Value
@@ -75,7 +75,8 @@ class Stepper:
                 return self._shard_map(site, operands)
             case name if name in primitives.IDENTITIES:
                 return [replace(operand) for operand in operands]
-        if (callee := walker.callee(site.eqn)) is not None and not is_label_check(site):
+        is_check = is_label_check(site) or option_requirement(site)
+        if (callee := walker.callee(site.eqn)) is not None and not is_check:
             return self.run(callee, operands, site)
         if any(isinstance(atom.aval, jax.ref.AbstractRef) for atom in site.eqn.invars):
             return self._with_refs(site, operands)

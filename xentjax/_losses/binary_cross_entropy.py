@@ -4,6 +4,7 @@ import jax
 from jax.typing import ArrayLike
 
 from xentjax._core import marks
+from xentjax._core.compiled import compiled
 from xentjax._losses.options import arguments
 from xentjax._losses.options.arguments import Checked, Data, Reduction, Shape
 from xentjax._losses.options.binary import check_binary, elementwise, read
@@ -68,7 +69,7 @@ def _check_pos_weight(value: Data | None, shape: Shape) -> Checked:
 
 
 @marks.marked(marks.LOSS)
-@jax.jit
+@compiled
 @elementwise
 def _binary_cross_entropy(
     logits: jax.Array,

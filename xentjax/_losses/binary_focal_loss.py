@@ -4,6 +4,7 @@ import jax
 from jax.typing import ArrayLike
 
 from xentjax._core import marks
+from xentjax._core.compiled import compiled
 from xentjax._losses.binary_cross_entropy import formula
 from xentjax._losses.focal_loss import focus
 from xentjax._losses.options import arguments
@@ -54,7 +55,7 @@ def binary_focal_loss(
 
 
 @marks.marked(marks.LOSS)
-@jax.jit
+@compiled
 @elementwise
 def _binary_focal_loss(
     logits: jax.Array,

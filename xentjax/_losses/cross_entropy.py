@@ -6,6 +6,7 @@ import jax
 from jax.typing import ArrayLike
 
 from xentjax._core import marks
+from xentjax._core.compiled import compiled
 from xentjax._losses.options import arguments
 from xentjax._losses.options.arguments import Data, Reduction
 from xentjax._losses.options.examples import Examples
@@ -93,7 +94,7 @@ def cross_entropy(
 
 
 @marks.marked(marks.LOSS)
-@jax.jit
+@compiled
 @on_any_mesh
 def _cross_entropy(
     logits: jax.Array, examples: Examples, softmax: Softmax, labels: jax.Array

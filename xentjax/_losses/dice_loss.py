@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from xentjax._core import marks, meshes
+from xentjax._core.compiled import compiled
 from xentjax._core.dtypes import accumulation_dtype
 from xentjax._losses.options import arguments
 from xentjax._losses.options.arguments import Data, Reduction
@@ -77,9 +78,9 @@ def dice_loss(
 
 
 @marks.marked(marks.LOSS)
-@jax.jit
+@compiled
 def _dice_loss(
-    logits: jax.Array, labels: jax.Array, pixels: Examples, softmax: Softmax, *options: jax.Array
+    logits: jax.Array, labels: jax.Array, pixels: Examples, softmax: Softmax, *options: ArrayLike
 ) -> jax.Array:
     spec = pixels.result_spec(meshes.spec_of(logits)[:1])  # one loss for each image
     softmax = softmax.sharded_like(logits, softmax.axis)

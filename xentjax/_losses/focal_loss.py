@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from xentjax._core import marks
+from xentjax._core.compiled import compiled
 from xentjax._losses.options import arguments
 from xentjax._losses.options.arguments import Data, Reduction
 from xentjax._losses.options.examples import Examples
@@ -58,7 +59,7 @@ def focal_loss(
 
 
 @marks.marked(marks.LOSS)
-@jax.jit
+@compiled
 @on_any_mesh
 def _focal_loss(
     logits: jax.Array, examples: Examples, softmax: Softmax, labels: jax.Array, gamma: jax.Array
@@ -95,4 +96,4 @@ def _focus_jvp(primals: tuple[jax.Array, ...], tangents: tuple[jax.Array, ...]) 
 def _power(base: jax.Array, exponent: jax.Array) -> tuple[jax.Array, jax.Array]:
     """`base^exponent`, and the logarithm that it came from."""
     log = jnp.log(jnp.where(base == 0, 1, base))
-    return jnp.where((base == 0) & (exponent != 0), 0, jnp.exp(exponent * log)), log
+    return jnp.where((base == 0) & (exponent > 0), 0, jnp.exp(exponent * log)), log

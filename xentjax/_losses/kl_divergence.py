@@ -5,6 +5,7 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from xentjax._core import marks
+from xentjax._core.compiled import compiled
 from xentjax._core.dtypes import accumulation_dtype
 from xentjax._core.meshes import varying_like
 from xentjax._losses.options import arguments
@@ -62,7 +63,7 @@ def kl_divergence(
 
 
 @marks.marked(marks.LOSS)
-@jax.jit
+@compiled
 @on_any_mesh
 def _kl_divergence(
     logits: jax.Array,

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from xentjax._core import marks, meshes
+from xentjax._core.compiled import compiled
 from xentjax._core.dtypes import accumulation_dtype
 from xentjax._losses.cross_entropy import loss_from
 from xentjax._losses.options import arguments
@@ -71,6 +72,7 @@ def linear_cross_entropy(
     """
     hidden, kernel, bias = _check_layer(hidden, kernel, bias)
     shape, axis = (*hidden.shape[:-1], kernel.shape[1]), hidden.ndim - 1
+    arguments.check_known_classes(shape, axis)
     classes = count_classes(shape[axis], class_axis_name)
     arguments.check_classes(classes, shape, axis)
     labels = check_label_shape(labels, shape, axis, "convert them to ids", has_axis=False)
@@ -119,7 +121,7 @@ def _check_chunk_size(size: int | None, width: int) -> int:
 
 @marks.marked(marks.LOSS)
 @marks.marked(marks.FUSED_LOSS)
-@functools.partial(jax.jit, static_argnames=["chunk_size", "precision"])
+@functools.partial(compiled, static_argnums=(6, 7))
 def _linear_cross_entropy(
     hidden: jax.Array,
     kernel: jax.Array,

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from xentjax._core import marks
+from xentjax._core.compiled import compiled
 from xentjax._core.dtypes import accumulation_dtype
 from xentjax._losses.options import arguments
 from xentjax._losses.options.arguments import Data
@@ -40,7 +41,7 @@ def logits_from_probabilities(probabilities: Data, *, binary: bool = False) -> j
 
 
 @marks.marked(marks.LOSS)
-@functools.partial(jax.jit, static_argnums=1)
+@functools.partial(compiled, static_argnums=1)
 def _logits(probabilities: jax.Array, binary: bool) -> jax.Array:
     narrow = np.dtype(probabilities.dtype)
     p = probabilities.astype(accumulation_dtype(narrow))

@@ -4,6 +4,7 @@ import jax
 from jax.typing import ArrayLike
 
 from xentjax._core import marks
+from xentjax._core.compiled import compiled
 from xentjax._losses.options import arguments
 from xentjax._losses.options.arguments import Data, Reduction
 from xentjax._losses.options.examples import Examples
@@ -65,7 +66,7 @@ def soft_cross_entropy(
 
 
 @marks.marked(marks.LOSS)
-@jax.jit
+@compiled
 @on_any_mesh
 def _soft_cross_entropy(
     logits: jax.Array, examples: Examples, softmax: Softmax, targets: jax.Array

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from xentjax._core import marks, meshes
+from xentjax._core.compiled import compiled
 from xentjax._core.dtypes import accumulation_dtype
 from xentjax._losses.options import arguments
 from xentjax._losses.options.arguments import Checked, Data, Shape
@@ -68,7 +69,7 @@ def _shape_of_examples(labels: Shape, options: list[Shape]) -> Shape:
 
 
 @marks.marked(marks.LOSS)
-@jax.jit
+@compiled
 def _total_weight(labels: jax.Array, examples: Examples, class_weights: Checked) -> jax.Array:
     return jax.lax.stop_gradient(
         meshes.left_to_compiler(_total, [], labels, examples, class_weights)

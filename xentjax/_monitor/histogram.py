@@ -2,7 +2,7 @@
 
 import functools
 import numbers
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +11,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from xentjax._core.arrays import as_array
+from xentjax._core.compiled import compiled
 from xentjax._core.dtypes import accumulation_dtype
 
 _MAX_BINS = 2**16
@@ -55,11 +56,15 @@ def histogram(values: ArrayLike, *, bins: int = 30) -> Histogram:
         values = _in_a_jax_dtype(np.asarray(values))
         if _needs_64_bits(values):
             with jax.enable_x64(), jax.ensure_compile_time_eval():
-                return jax.device_get(_histogram(jnp.asarray(values), int(bins)))
-    values = jnp.asarray(values)
+                return jax.device_get(_histogram(values, int(bins)))
+    else:  # under `debug_nans`, this would refuse a host array that holds NaN
+        values = jnp.asarray(values)
     if jnp.iscomplexobj(values):
         raise TypeError("Complex values have no order. Pass jnp.abs(values), or the real part.")
-    count = functools.partial(_histogram, bins=int(bins))
+
+    def count(values: Any) -> Histogram:
+        return _histogram(values, int(bins))
+
     sharding = jax.typeof(values).sharding
     if any(sharding.spec):  # explicit sharding has no rule for a scatter into shared bins
         replicated = jax.NamedSharding(sharding.mesh, jax.P())
@@ -87,7 +92,7 @@ def _needs_64_bits(x: np.ndarray) -> bool:
     return x.dtype in (np.int64, np.uint64) and bool((x != x.astype(np.int32)).any())
 
 
-@jax.jit(static_argnames="bins")
+@functools.partial(compiled, static_argnums=1)
 def _histogram(values: Array, bins: int) -> Histogram:
     x = jax.lax.stop_gradient(values).astype(accumulation_dtype(values.dtype))
     finite = jnp.isfinite(x)

@@ -10,6 +10,7 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from xentjax._core.dtypes import is_half
+from xentjax._core.traced_checks import checked_option
 from xentjax._core.trees import is_inexact
 from xentjax._training import moments
 from xentjax._training.numerics import wide_dtype
@@ -40,7 +41,7 @@ def default_epsilon(nu_dtype: DTypeLike, b2: ArrayLike = 0.999) -> float | Array
         >>> xentjax.default_epsilon(jnp.bfloat16)
         1e-08
     """
-    _check_range("b2", b2, below=1)
+    b2 = _in_range("b2", b2, below=1)
     smallest = float(jnp.finfo(_moment_dtype("nu_dtype", nu_dtype)).smallest_subnormal)
     if isinstance(b2, Array):
         return jnp.maximum(1e-8, smallest / jnp.sqrt(1 - jnp.asarray(b2, float)))
@@ -72,10 +73,8 @@ class Settings:
     ) -> Self:
         """The settings for a user's arguments, or an error that names the wrong one."""
         _check_not_half(b1=b1, b2=b2, eps=eps, eps_root=eps_root)
-        _check_range("b1", b1, below=1)
-        _check_range("b2", b2, below=1)
-        _check_range("eps", eps)
-        _check_range("eps_root", eps_root)
+        b1, b2 = _in_range("b1", b1, below=1), _in_range("b2", b2, below=1)
+        eps, eps_root = _in_range("eps", eps), _in_range("eps_root", eps_root)
         mu = None if mu_dtype is None else _moment_dtype("mu_dtype", mu_dtype)
         nu = None if nu_dtype is None else _moment_dtype("nu_dtype", nu_dtype)
         if eps is None:
@@ -140,12 +139,16 @@ def _check_trainable(dtype: np.dtype) -> None:
         )
 
 
-def _check_range(name: str, value: Any, below: float = np.inf) -> None:
-    if not isinstance(value, numbers.Real):
-        return
+def _in_range(name: str, value: Any, below: float = np.inf) -> Any:
+    """`value`, if it is in range. If not, a number raises, and a JAX array becomes NaN."""
+    requirement = f"{name} must be at least 0 and, in float32, below {below}"
+    if isinstance(value, Array):
+        number = value.astype(float)
+        return checked_option(number, (number >= 0) & (number < below), requirement)
     # 1 − 1e-9 is 1 in float32, where the bias correction would then be zero.
-    if not 0 <= np.float32(value) < below:
-        raise ValueError(f"{name} must be at least 0 and, in float32, below {below}: got {value}.")
+    if isinstance(value, numbers.Real) and not 0 <= np.float32(value) < below:
+        raise ValueError(f"{requirement}: got {value}.")
+    return value
 
 
 def _check_not_half(**settings: Any) -> None:

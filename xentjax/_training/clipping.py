@@ -12,6 +12,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from xentjax._core.dtypes import accumulation_dtype
+from xentjax._core.traced_checks import checked_option, nan_where
 from xentjax._core.trees import PyTree, inexact_leaves, map_inexact
 from xentjax._training.finite import AxisName
 from xentjax._training.numerics import safe_sqrt
@@ -56,11 +57,13 @@ def clip_by_global_norm(
             return updates, state
         shift, norm = _shifted_norm(leaves, tuple(axes))
         limit = jnp.asarray(max_norm, norm.dtype)
+        if isinstance(max_norm, Array):
+            limit = checked_option(limit, limit >= 0, "max_norm must be at least 0")
         fits = (norm / shift <= limit) & jnp.isfinite(norm)
         # Two factors, applied in turn: their product can underflow.
         first = jnp.where(fits, 1, shift)
         second = jnp.where(fits, 1, limit / jnp.where(fits, 1, norm))
-        second = jnp.where(jnp.isfinite(norm), second, jnp.nan)
+        second *= nan_where(~jnp.isfinite(norm)).astype(norm.dtype)
 
         def clip(grad: Array) -> Array:
             dtype = grad.dtype if jnp.iscomplexobj(grad) else norm.dtype

@@ -20,7 +20,9 @@ def read_zip(source: Path | IO[bytes]) -> Entries:
         for member in archive.infolist():
             name = member.filename
             with archive.open(member) as file:
-                if name.endswith(".npy") or file.peek().startswith(npy.MAGIC):
+                is_array = file.read(len(npy.MAGIC)) == npy.MAGIC
+                file.seek(0)
+                if is_array or name.endswith(".npy"):
                     yield from npy.read_member(name.removesuffix(".npy"), file)
                 elif name.endswith(".h5"):  # in memory, since seeking in a ZIP reads it anew
                     yield from read_hdf5(io.BytesIO(file.read()))

@@ -3,7 +3,7 @@
 import io
 import math
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import IO, Literal, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -17,7 +17,7 @@ _MAX_HEADER = 2**20
 class _Header(NamedTuple):
     dtype: np.dtype
     shape: tuple[int, ...]
-    order: str
+    order: Literal["C", "F"]
 
     @property
     def nbytes(self) -> int:
@@ -58,7 +58,7 @@ def read_member(name: str, file: IO[bytes]) -> Entries:
 
 
 def mapped(
-    path: Path, start: int, dtype: np.dtype, shape: tuple[int, ...], order: str = "C"
+    path: Path, start: int, dtype: np.dtype, shape: tuple[int, ...], order: Literal["C", "F"] = "C"
 ) -> np.ndarray:
     """An array that stays on the disk."""
     if not math.prod(shape) * dtype.itemsize:  # nothing cannot be mapped
@@ -96,4 +96,6 @@ def _read_header(file: IO[bytes]) -> _Header:
         raise Unreadable(PICKLED)
     if any(side < 0 for side in shape):
         raise Unreadable("an array's header is damaged")
-    return _Header(np.dtype(jnp.float8_e5m2) if is_e5m2 else dtype, shape, "CF"[is_fortran])
+    return _Header(
+        np.dtype(jnp.float8_e5m2) if is_e5m2 else dtype, shape, "F" if is_fortran else "C"
+    )

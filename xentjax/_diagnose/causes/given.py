@@ -41,6 +41,18 @@ def bad_argument(f: Facts) -> str | None:
 
 
 @rule(
+    cause="option",
+    title="An option is out of range: {f.origin.index.value:g}",
+    fix="Check where the option is computed. If a schedule or a learnt value can leave the range, "
+    "bound it with jnp.clip.",
+)
+def option(f: Facts) -> str | None:
+    if f.origin.index is None or f.origin.index.requirement is None:
+        return None
+    return f"{f.origin.index.requirement}. A traced value that is not cannot raise, and gives NaN."
+
+
+@rule(
     title=_OUT_OF_RANGE,
     fix="If {f.origin.index.value} marks examples to leave out, pass "
     "ignore_index={f.origin.index.value}. A mask of 0 and 255 needs `mask > 0`.",

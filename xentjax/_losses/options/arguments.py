@@ -10,7 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from xentjax._core.dtypes import is_floating
+from xentjax._core.dtypes import accumulation_dtype, is_floating
+from xentjax._core.traced_checks import checked_option
 from xentjax._softmax.logits import along
 
 Data: TypeAlias = ArrayLike | Sequence[Any]
@@ -69,7 +70,17 @@ def check_axis(axis: int, shape: Shape) -> int:
             f"`axis={axis}` does not exist in logits of shape {shape}. Give the logits a class "
             "axis and name it with `axis`."
         )
+    check_known_classes(shape, axis)
     return axis % len(shape)
+
+
+def check_known_classes(shape: Shape, axis: int) -> None:
+    if jax.export.is_symbolic_dim(shape[axis]):
+        raise ValueError(
+            f"The number of classes must be known when the loss is traced, but logits of shape "
+            f"{shape} have the symbolic size {shape[axis]} on their class axis. Export with a "
+            "number there; the other axes may stay symbolic."
+        )
 
 
 def check_classes(
@@ -107,17 +118,20 @@ def check_number(
 ) -> Checked:
     """A finite, non-negative scalar; None if it is `off`, so that it adds nothing to the program.
 
-    A traced value cannot be checked, and is passed on.
+    A traced value that is out of range comes back as NaN.
     """
     array = as_array(name, value)
     if array.shape:
         raise ValueError(f"`{name}` must be a scalar, but has shape {array.shape}.")
-    if concrete(array) is None:
-        return array
-    number = float(array)
-    if not (math.isfinite(number) and 0 <= number <= at_most) or (positive and number == 0):
-        span = f"{'(' if positive else '['}0, {f'{at_most}]' if at_most < math.inf else 'inf)'}"
-        raise ValueError(f"`{name}` must be in {span}, got {number}.")
+    span = f"{'(' if positive else '['}0, {f'{at_most}]' if at_most < math.inf else 'inf)'}"
+    requirement = f"`{name}` must be in {span}"
+    is_traced = concrete(array) is None
+    number: Any = array.astype(accumulation_dtype(array.dtype)) if is_traced else float(array)
+    is_valid = (number > 0 if positive else number >= 0) & (number <= at_most) & (number < math.inf)
+    if is_traced:
+        return checked_option(number, is_valid, requirement)
+    if not is_valid:
+        raise ValueError(f"{requirement}, got {number}.")
     return None if number == off else number
 
 

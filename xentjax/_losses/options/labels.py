@@ -9,9 +9,10 @@ from jax.experimental import checkify
 from jax.typing import ArrayLike
 
 from xentjax._core import marks
+from xentjax._core.dormant_check import with_dormant_check
 from xentjax._core.dtypes import is_floating
+from xentjax._core.traced_checks import nan_where
 from xentjax._losses.options.arguments import Checked, Data, Shape, as_array, concrete, without
-from xentjax._losses.options.dormant_check import with_dormant_check
 
 _BAD_LABEL = "`labels` holds {value} at position {position}, but a label must be a whole number in "
 _BAD_TARGET = "`targets` holds {value} at position {position}, but a target must be in "
@@ -138,9 +139,7 @@ def _flag_bad_targets(targets: jax.Array, live: jax.Array) -> jax.Array:
 
 
 def _flag(bad: jax.Array, labels: jax.Array, last: jax.Array, message: str) -> jax.Array:
-    # Selected as bits, because a NaN constant would trip `jax_debug_nans` on good labels too.
-    nan, one = np.array([np.nan, 1], np.float32).view(np.int32)
-    factor = jax.lax.bitcast_convert_type(jnp.where(bad, nan, one), jnp.float32)
+    factor = nan_where(bad)
     if bad.size == 0:
         return factor
     return with_dormant_check(factor, _checker(message), bad, labels, last)

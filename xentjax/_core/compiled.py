@@ -1,0 +1,37 @@
+"""The `jax.jit` of the library's own functions, which holds while a user hunts a NaN."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def compiled(fun: Function, static_argnums: int | tuple[int, ...] = ()) -> Function:
+    """`jax.jit(fun)`, even under `jax.disable_jit`. It takes its arguments by position.
+
+    The functions here let NaN come and go in their work: in a branch that is then dropped, or as
+    the bits of an integer. Run one operation at a time, they would make `jax.debug_nans` cry wolf.
+    """
+    static = np.atleast_1d(static_argnums).tolist()
+
+    @functools.wraps(fun)
+    def with_jax_arrays(*args: Any) -> Any:
+        # On a real NaN, `debug_nans` calls this again, untraced, with the numbers as they came.
+        arrays = (a if i in static else jax.tree.map(jnp.asarray, a) for i, a in enumerate(args))
+        return fun(*arrays)
+
+    jitted = jax.jit(with_jax_arrays, static_argnums=static)
+
+    @functools.wraps(fun)
+    def call(*args: Any) -> Any:
+        if not jax.config.jax_disable_jit:
+            return jitted(*args)
+        with jax.disable_jit(False):
+            return jitted(*args)
+
+    return cast(Function, call)
