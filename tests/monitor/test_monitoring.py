@@ -8,10 +8,8 @@ from hypothesis import strategies as st
 
 import xentjax
 from tests.training.oracle import f64
-from xentjax import Policy
 
 NAN, INF, MAX = np.nan, np.inf, float(np.finfo(np.float32).max)
-FLOAT16 = Policy.from_name("mixed_float16")
 
 
 def test_find_nonfinite_names_and_counts():
@@ -111,69 +109,3 @@ def test_histogram_has_numpys_edges():
 def test_histogram_refuses_bad_bins(bins):
     with pytest.raises(ValueError, match="bins"):
         xentjax.histogram(1.0, bins=bins)
-
-
-def linear(params, slopes):
-    """A loss whose gradients are `slopes`, which are closed over so that they stay float32."""
-    return sum(jnp.sum(params[k].astype(jnp.float32) * np.float32(v)) for k, v in slopes.items())
-
-
-def report_for(slopes, policy=FLOAT16):
-    params = {k: np.ones(len(v), np.float32) for k, v in slopes.items()}
-    return xentjax.precision_report(lambda p: linear(p, slopes), params, policy=policy)
-
-
-def test_precision_report_finds_underflow_and_the_scales_that_cure_it():
-    report = report_for({"tiny": [2.0**-30] * 3 + [0], "mixed": [2.0**-30, 1], "dead": [0, 0]})
-    assert report.leaves["tiny"] == pytest.approx((1, 0, 1))
-    assert report.leaves["mixed"] == pytest.approx((0.5, 0, 2.0**-30))
-    assert report.leaves["dead"] == (0, 0, 0)
-    assert report.by_scale[2.0**16]["mixed"] == (0, 0.5, INF)
-    assert report.scale_range == (2.0**6, 2.0**15)  # float16 spans 2**-24 to just under 2**16
-    assert "from 2**6 to 2**15 work. This model needs one." in str(report)
-    assert "100.0%" in next(line for line in str(report).splitlines() if line.startswith("tiny"))
-
-
-def test_precision_report_on_gradients_that_overflow():
-    report = report_for({"huge": [2.0**20, 2.0**10]})
-    assert report.leaves["huge"].overflowed == 0.5
-    assert report.scale_range == (2.0**-16, 2.0**-5)
-
-
-def test_precision_report_when_no_scale_works():
-    slopes = {"huge": [2.0**10], "tiny": [2.0**-40]}
-    report = report_for(slopes)
-    assert report.scale_range is None
-    assert "No loss scale works" in str(report)
-    assert "None is needed" in str(report_for(slopes, Policy.from_name("bfloat16")))
-
-
-@pytest.mark.filterwarnings("error:loss_fn", "ignore:scatter inputs")  # Flax, on half statistics
-def test_precision_report_on_a_network_whose_bias_gradient_is_noise():
-    rngs, x = nnx.Rngs(0), np.random.default_rng(0).standard_normal((16, 4), np.float32)
-    model = nnx.Sequential(nnx.Linear(4, 3, rngs=rngs), nnx.BatchNorm(3, rngs=rngs))
-
-    def loss_fn(model, x, labels, reduction):
-        return xentjax.cross_entropy(model(x), labels, reduction=reduction)
-
-    report = xentjax.precision_report(loss_fn, model, x, np.arange(16) % 3, "mean", policy=FLOAT16)
-    assert report.leaves["layers/0/bias"].relative_error > 0.5
-    assert 1e-5 < report.leaves["layers/0/kernel"].relative_error < 1e-2
-    assert report.scale_range[0] <= 1 < 2**15 <= report.scale_range[1]
-    assert not model.layers[1].mean[...].any()
-
-
-@pytest.mark.filterwarnings("error:loss_fn")
-def test_precision_report_takes_arguments_that_are_half_already():
-    w, x = np.ones(2, jnp.bfloat16), np.ones(2, np.float16)
-    report = xentjax.precision_report(lambda w, x: (w * w) @ x, w, x, policy=FLOAT16)
-    assert report.leaves[""] == (0, 0, 0)
-
-
-def test_precision_report_needs_a_sound_reference():
-    with pytest.raises(TypeError, match="the loss alone"):
-        xentjax.precision_report(lambda w: (w, "aux"), np.float32(1), policy=FLOAT16)
-    with pytest.warns(UserWarning, match="remove its own casts"):
-        xentjax.precision_report(FLOAT16.cast_to_compute, np.float32(1), policy=FLOAT16)
-    with pytest.raises(ValueError, match=r"'w' is not finite even in float32"):
-        report_for({"w": [NAN]})

@@ -1,0 +1,64 @@
+"""How far an array is from its float32 counterpart."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+_SMALL = 2**16  # entries, which NumPy has read long before XLA has compiled for their shape
+_TINY = np.finfo(np.float32).tiny
+
+
+def _where_quickest(fun: Callable[[Any, Any, Any], Any]) -> Callable[[Any, Any], Any]:
+    """`fun(xp, found, exact)`, with NumPy for small arrays and on the device for the rest."""
+    compiled = jax.jit(functools.partial(fun, jnp))
+
+    @functools.wraps(fun)
+    def measure(found: Any, exact: Any) -> Any:
+        on_host = not isinstance(found, jax.core.Tracer) and found.is_fully_addressable
+        if found.size > _SMALL or not on_host:
+            return compiled(found, exact)
+        with np.errstate(all="ignore"):
+            return fun(np, np.asarray(found), np.asarray(exact))
+
+    return measure
+
+
+@_where_quickest
+def of_gradient(xp: Any, grad: Any, exact: Any) -> Any:
+    """The shares that were flushed and that overflowed, the relative error, and the true norm."""
+
+    def count(mask: Any) -> Any:
+        return xp.sum(mask.astype(np.float32))
+
+    grad = grad.astype(exact.dtype)
+    flushed = count((grad == 0) & (exact != 0)) / xp.maximum(count(exact != 0), 1)
+    overflowed = count(~xp.isfinite(grad)) / float(max(grad.size, 1))
+    distance, size, unit = _norms(xp, grad, exact)
+    error = xp.where(overflowed > 0, np.inf, xp.where(distance == 0, 0, distance / size))
+    return xp.stack([flushed, overflowed, error, size * unit])
+
+
+@_where_quickest
+def of_value(xp: Any, value: Any, shadow: Any) -> Any:
+    """The relative error, the lowest entry negated, and the largest magnitude.
+
+    So the worst of several is their maximum. Infinities that both have, as masks do, are left out.
+    """
+    value, shadow = value.astype(np.float32), shadow.astype(np.float32)
+    finite = xp.isfinite(shadow)
+    is_lost = (xp.isnan(value) | (finite & xp.isinf(value))).any()
+    value, shadow = xp.where(finite, value, 0), xp.where(finite, shadow, 0)
+    distance, size, _ = _norms(xp, value, shadow)
+    error = xp.where(is_lost, np.inf, xp.minimum(distance / xp.maximum(size, 1), 1e6))
+    return xp.stack([error, -shadow.min(initial=0), xp.abs(shadow).max(initial=0)])
+
+
+def _norms(xp: Any, found: Any, exact: Any) -> tuple[Any, Any, Any]:
+    """The norms of the difference and of `exact`, in a unit that keeps their squares in range."""
+    unit = xp.maximum(xp.abs(exact).max(initial=0), _TINY)
+    distance, size = (xp.sqrt(xp.square(x / unit).sum()) for x in (found - exact, exact))
+    return distance, size, unit
