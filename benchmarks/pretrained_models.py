@@ -126,7 +126,10 @@ def flan_t5(repository: str = "google/flan-t5-small") -> Port:
         return linear(p["o"], attend(*map(split_heads, (q, k, v)), **options))
 
     def stack(params, x, memory=None):
-        blocks, causal = [numbered(b["layer"]) for b in numbered(params["block"])], memory is not None
+        blocks, causal = (
+            [numbered(b["layer"]) for b in numbered(params["block"])],
+            memory is not None,
+        )
         table = blocks[0][0]["SelfAttention"]["relative_attention_bias"]["weight"]
         bias = table[t5_buckets(len(x), causal)].transpose(2, 0, 1)
         for own, *cross, last in blocks:

@@ -51,12 +51,18 @@ class PrecisionReport:
         sections = [
             [self.verdict],
             _section("First departure from float32", self.departure),
-            _section("Least headroom", self.headroom),
+            self._headroom(),
             self.advice.splitlines(),
             self._table(),
             [self._scales()],
         ]
         return "\n\n".join("\n".join(lines) for lines in sections if lines)
+
+    def _headroom(self) -> list[str]:
+        least, first = self.headroom, self.departure
+        if least and first and (least.frames, least.layer) == (first.frames, first.layer):
+            return [f"Least headroom is there too. {least.detail}"]
+        return _section("Least headroom", least)
 
     def _table(self) -> list[str]:
         scales, names = sorted({1.0, self.scale}), list(self.leaves)
@@ -89,7 +95,9 @@ def power(scale: float) -> str:
 def _section(title: str, finding: Finding | None) -> list[str]:
     if finding is None:
         return []
-    places = [f"{frame} in {frame.function}" for frame in finding.frames[:3]]
+    places = [
+        f"{frame} in {frame.function.rpartition('.<locals>.')[2]}" for frame in finding.frames[:3]
+    ]
     rows = {
         "at": [*places[:1], finding.source] if places else ["the cast of an argument"],
         "called by": places[1:],
