@@ -33,5 +33,7 @@ nav:
       - checking-weights.md
   - example.md
   - performance.md
+  - selftest.md
   - api.md
+  - internals.md
   - contributing.md

@@ -47,6 +47,8 @@ def test_an_overflow_names_its_layer_and_the_model_stays_finite(tmp_path):
     with pytest.warns(UserWarning, match="Step 2 .*") as caught:
         history = fit(model, x, Y, xentjax.keras.Watch(tmp_path), epochs=2)
     assert len(caught) == 1
+    assert "in first, at" in str(caught[0].message)
+    assert "net/first/kernel" in (tmp_path / "step-2/report.txt").read_text("utf-8")
     np.testing.assert_array_equal(np.load(tmp_path / "step-2/arguments.npz")["3/0"], x[8:12])
     assert not xentjax.find_nonfinite(model)
     assert np.isfinite(history["loss"]).all()

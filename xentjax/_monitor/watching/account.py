@@ -61,8 +61,9 @@ def _diagnosis(failure: Failure, step: Callable[..., Any]) -> tuple[str, str]:
         summary = f"diagnose could not read the step ({type(error).__name__})."
         return summary, f"{summary}\n{error}"
     summary = str(report).partition("\n")[0].rstrip(".")
-    if report.faults and (fault := report.faults[0]).file:
-        summary += f", at {fault.file}:{fault.line}: {fault.source}"
+    for fault in report.faults[:1]:
+        summary += f", in {fault.layer}" if fault.layer else ""
+        summary += f", at {fault.file}:{fault.line}: {fault.source}" if fault.file else "."
     note = "Diagnosed with the loss scale at its lowest.\n\n" if lowered else ""
     return summary, f"{note}{report}"
 

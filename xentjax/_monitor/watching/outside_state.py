@@ -39,8 +39,8 @@ def warn_of_unread(leaves: list[Any]) -> None:
     objects = [x for x in leaves if not (callable(x) or isinstance(x, jax.Array))]
     for kind in sorted({type(x).__name__ for x in objects if arrays_in_reach(None, [x])}):
         warn(
-            f"watch neither checks nor saves the arrays in the step's {kind}, which is not a pytree. "
-            "Use a dict or a named tuple, or jax.tree_util.register_dataclass."
+            f"watch neither checks nor saves the arrays in the step's {kind}, which is not a "
+            "pytree. Use a dict or a named tuple, or jax.tree_util.register_dataclass."
         )
 
 
