@@ -5,6 +5,7 @@ there is one for each alternative that it gives. `exact` is the intended functio
 and float64.
 """
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
@@ -60,6 +61,7 @@ def cleaned(x):
 
 
 FLOAT16 = xentjax.Policy.from_name("mixed_float16")
+BFLOAT16 = xentjax.Policy.from_name("mixed_bfloat16")
 LOGITS = f32([1, 2, 4], [0, 3, 1])
 KEEP = np.array([True, True, False])
 ROWS = np.array([KEEP, [False] * 3])
@@ -163,6 +165,13 @@ GIVEN = [
         (np.array([1, 2]),),
     ),
     Case(
+        "invalid_for_a_loss",
+        f32(-0.25, 0.75),
+        xentjax.logits_from_probabilities,
+        [lambda p: xentjax.logits_from_probabilities(p * p)],
+        lambda p: np.log(p * p),
+    ),
+    Case(
         "too_few_values",
         f32(3),
         lambda x: x + x.var(ddof=1),
@@ -224,6 +233,13 @@ MASKS = [
         lambda x: exact_softmax(np.where(ROWS, x, -1e4)) * ROWS,
     ),
     Case(
+        "empty_row",
+        LOGITS,
+        lambda x: logsumexp(where(ROWS, x, -jnp.inf), 1) * f32(1, 0),
+        [lambda x: logsumexp(selected(ROWS, x), 1) * f32(1, 0)],
+        lambda x: [np.logaddexp(*x[0, :2]), 0],
+    ),
+    Case(
         "mask_too_early",
         f32(2),
         lambda scale: softmax(where(KEEP, LOGITS, -jnp.inf) * scale),
@@ -253,6 +269,16 @@ MASKS = [
         lambda x: log_softmax(where(KEEP, x, -jnp.inf)).mean(),
         [lambda x: where(KEEP, log_softmax(where(KEEP, x, -jnp.inf)), 0).mean()],
         lambda x: exact_log_softmax(x[:2]).sum() / 3,
+    ),
+    Case(
+        "where_in_a_library",
+        f32(0, 0.5, 0.5),
+        lambda q: optax.kl_divergence(log_softmax(q), q),
+        [
+            lambda q: optax.kl_divergence(log_softmax(q), lax.stop_gradient(q)),
+            lambda q: optax.kl_divergence(log_softmax(q), maximum(f32(0, 0.5, 0.5), 1e-12)),
+        ],
+        lambda q: np.log(0.5) - exact_log_softmax(q)[1:].mean(),
     ),
     Case(
         "where_too_late",
@@ -338,6 +364,24 @@ UNDERFLOWS = [
         lambda x: -np.logaddexp(0, -x),
     ),
     Case(
+        "saturated_probability",
+        f32(1, 30),
+        lambda x: (1 - sigmoid(x)) ** 0.5 * softplus(-x),
+        [
+            lambda x: exp(0.5 * log_sigmoid(-x)) * softplus(-x),
+            lambda x: xentjax.binary_focal_loss(x, f32(1, 1), gamma=0.5),
+        ],
+        lambda x: np.logaddexp(0, -x) / np.sqrt(1 + np.exp(x)),
+    ),
+    Case(
+        "one_minus_exp",
+        f32(1, 1e-9),
+        lambda x: log(1 - exp(-x)),
+        [lambda x: log(-jnp.expm1(-x))],
+        lambda x: np.log(-np.expm1(-x)),
+        step=4e-12,
+    ),
+    Case(
         "saturated_tanh",
         f32(1, 12),
         lambda x: log(1 - jnp.tanh(x) ** 2),
@@ -366,6 +410,13 @@ UNDERFLOWS = [
         lambda x: np.log(np.exp(x).sum()),
     ),
     Case(
+        "normal_tail",
+        f32(0, -20),
+        lambda x: log(jax.scipy.stats.norm.cdf(x)),
+        [jax.scipy.stats.norm.logcdf],
+        lambda x: [math.log(math.erfc(-z / math.sqrt(2)) / 2) for z in x],
+    ),
+    Case(
         "product_underflow",
         f32(*[1e-10] * 5),
         lambda p: log(p.prod()),
@@ -388,6 +439,13 @@ UNDERFLOWS = [
         lambda x: 1 / (np.exp(x) + 1e-4),
     ),
     Case(
+        "exponential_underflow",
+        f32(0, -120),
+        lambda x: jax.scipy.stats.norm.logpdf(1e-4, 0, softplus(x)),
+        [lambda x: jax.scipy.stats.norm.logpdf(1e-4, 0, softplus(x) + 1e-4)],
+        lambda x: -((1e-4 / (s := np.logaddexp(0, x) + 1e-4)) ** 2 + np.log(2 * np.pi * s * s)) / 2,
+    ),
+    Case(
         "half_underflow",
         f16(1e-4, 1e-4),
         lambda x: x * lax.rsqrt((x * x).sum()),
@@ -401,7 +459,7 @@ UNDERFLOWS = [
         lambda x: log(x.astype(jnp.float16)),
         [log],
         np.log,
-        step=1e-12 * 8,
+        step=8e-12,
     ),
     Case(
         "zero_from_infinity",
@@ -432,6 +490,11 @@ def normalized(x, epsilon):
     return nn.LayerNorm(epsilon, use_scale=False, use_bias=False).apply({}, x)
 
 
+def batch_normalized(x, mask):
+    layer = nn.BatchNorm(False, use_scale=False, use_bias=False)
+    return layer.apply({}, x[:, None], mask=mask[:, None], mutable=True)[0][:, 0]
+
+
 def safely(x, divisor):
     return x / where(divisor > 0, divisor, 1)
 
@@ -441,6 +504,20 @@ def distances(x):
 
 
 STATISTICS = [
+    Case(
+        "mask_after_softmax",
+        f32(1, 2, 200),
+        lambda x: (p := softmax(x) * KEEP) / p.sum(),
+        [lambda x: softmax(selected(KEEP, x))],
+        lambda x: [*exact_softmax(x[:2]), 0],
+    ),
+    Case(
+        "empty_mean_in_a_library",
+        f32(1, 3, 5),
+        lambda x: batch_normalized(x, ROWS[1]),
+        [lambda x: batch_normalized(x, KEEP)],
+        lambda x: (x - x[:2].mean()) / np.sqrt(x[:2].var() + 1e-5),
+    ),
     Case(
         "empty_part",
         LOGITS,
@@ -485,6 +562,14 @@ STATISTICS = [
         lambda x: normalized(x, 0.0),
         [lambda x: normalized(x, 1e-6)],
         lambda x: (x - x.mean(1)[:, None]) / np.sqrt(x.var(1)[:, None] + 1e-6),
+    ),
+    Case(
+        "cosine_similarity",
+        f32([3, 4], [0, 0]),
+        lambda x: optax.cosine_similarity(x, f32(1, 0)),
+        [lambda x: optax.cosine_similarity(x, f32(1, 0), epsilon=1e-12)],
+        lambda x: x[:, 0] / np.sqrt(np.maximum((x * x).sum(1), 1e-12)),
+        step=1e-8,
     ),
     Case(
         "zero_norm",
@@ -567,6 +652,13 @@ DOMAINS = [
         step=1e-7,
     ),
     Case(
+        "sine_from_cosine",
+        f32(0.5, 1.0000001),
+        lambda x: sqrt(1 - x**2),
+        [lambda x: sqrt(1 - jnp.clip(x, -1 + 1e-6, 1 - 1e-6) ** 2)],
+        lambda x: np.sqrt(1 - np.clip(x, -1 + 1e-6, 1 - 1e-6) ** 2),
+    ),
+    Case(
         "angle_at_the_origin",
         f32(1, 0),
         lambda x: jnp.arctan2(x * x, x),
@@ -579,6 +671,13 @@ DOMAINS = [
         jnp.arctanh,
         [lambda x: jnp.arctanh(jnp.clip(x, -0.999, 0.999))],
         lambda x: np.arctanh(np.clip(x, -0.999, 0.999)),
+    ),
+    Case(
+        "outside_the_domain",
+        f32(3, 4),
+        lambda x: jnp.arccos(x[0]),
+        [lambda x: jnp.arccos(x[0] / jnp.linalg.norm(x))],
+        lambda x: np.arctan2(x[1], x[0]),
     ),
     Case(
         "multiplied_too_late",
@@ -665,8 +764,9 @@ def dropped_out(y):
     return where(~jax.random.bernoulli(jax.random.key(1), 0.5, (2,)), y, 0)
 
 
+@partial(jax.named_call, name="tall")
 def tall_product(x):
-    return (x * np.ones((2, 16), np.float32)) @ np.full((16, 2), 5000, np.float32)
+    return (x * np.ones((2, 16), np.float32)) @ np.full((16, 2), 8192, np.float32)
 
 
 def unscaled_gradient(x, scale):
@@ -765,10 +865,11 @@ OVERFLOWS = [
         f32(1),
         xentjax.autocast(lambda x: sqrt(tall_product(x)), FLOAT16),
         [
-            xentjax.autocast(lambda x: sqrt(xentjax.full_precision(tall_product)(x)), FLOAT16),
+            xentjax.autocast(lambda x: sqrt(tall_product(x)), FLOAT16, keep=["tall"]),
+            xentjax.autocast(lambda x: sqrt(tall_product(x)), BFLOAT16),
             xentjax.autocast(lambda x: 4 * sqrt(tall_product(x / 16)), FLOAT16),
         ],
-        lambda x: np.sqrt(np.full((2, 2), 80000) * x),
+        lambda x: np.sqrt(np.full((2, 2), 2.0**17) * x),
     ),
     Case(
         "float16_overflow",

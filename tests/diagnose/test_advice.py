@@ -41,11 +41,12 @@ def test_every_rule_has_a_case():
 
 
 @each_case
-def test_the_cause_is_recognised(case):
+def test_the_cause_is_recognised(case, op_by_op_only):
     report = xentjax.diagnose(jax.value_and_grad(total(case.broken)), case.x, *case.args)
     assert [fault._rule for fault in report.faults[:1]] == [case.rule], report
 
 
+@pytest.mark.slow
 @each_case
 def test_the_advice_gives_the_right_value_and_gradient(case):
     steps = [jax.value_and_grad(total(fix)) for fix in case.fixes]

@@ -79,6 +79,17 @@ def test_donated_arguments_survive():
     np.testing.assert_array_equal(x, 0)
 
 
+def test_a_ref_is_left_alone_in_both_runs():
+    total = jax.new_ref(jnp.zeros(2))
+
+    def fun(x):
+        total[0] += jnp.log(x)
+
+    report = xentjax.diagnose(fun, -1.0)
+    assert (report.faults[0].outputs, report.only_when) == (("a jax.Ref",), None)
+    np.testing.assert_array_equal(total[...], 0)
+
+
 def test_callbacks_without_results_do_not_run(capsys):
     log = []
 
@@ -254,3 +265,23 @@ def test_a_report_pickled_by_the_first_release_loads():
     assert isinstance(report, xentjax.Report)
     assert (report.ok, report.faults[0].cause, report.faults[0].line) == (False, "log", 3)
     assert str(report).startswith("Log of zero")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("axis_type", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
+def test_a_donating_step_on_sharded_arguments(axis_type):
+    mesh = jax.sharding.Mesh(jax.devices("cpu")[:2], ("data",), axis_types=(axis_type,))
+    tx = xentjax.skip_nonfinite(optax.sgd(0.1))
+
+    @partial(jax.jit, donate_argnums=(0, 1))
+    def step(w, opt_state, x):
+        grad = jax.grad(lambda w: -jnp.log(jax.nn.softmax(x @ w))[:, 0].mean())(w)
+        updates, opt_state = tx.update(grad, opt_state, w)
+        return optax.apply_updates(w, updates), opt_state
+
+    with jax.set_mesh(mesh):
+        w = jax.device_put(np.eye(2, dtype=np.float32), jax.P())
+        x = jax.device_put(np.float32([[0, 1], [0, 200]]), jax.P("data"))
+        report = xentjax.diagnose(step, w, tx.init(w), x)
+    assert "exp(-200) underflows" in " ".join(str(report).split())
+    assert not w.is_deleted()

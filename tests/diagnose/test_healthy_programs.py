@@ -135,5 +135,11 @@ def test_a_mask_passed_as_an_argument():
     assert "taken for a deliberate mask" in str(report)
 
 
+def test_an_overflow_that_becomes_finite_is_mentioned():
+    report = xentjax.diagnose(lambda x: x / jnp.sqrt((x * x).mean()), np.float16([300, 300]))
+    assert report.ok
+    assert f"A value overflows at {__file__}:" in " ".join(str(report).split())
+
+
 def test_a_bad_argument_that_is_not_used():
     assert xentjax.diagnose(lambda x, unused: x, X, np.nan).ok

@@ -10,6 +10,8 @@ from flax import nnx
 
 import xentjax
 
+pytestmark = pytest.mark.usefixtures("op_by_op_only")
+
 FLOAT16 = xentjax.Policy.from_name("mixed_float16")
 X = np.ones((8, 8), np.float32)
 # With rows of ones, the second layer gives 80,000, and nothing before it is large.

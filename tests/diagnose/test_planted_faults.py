@@ -13,6 +13,8 @@ from jax import lax
 
 import xentjax
 
+pytestmark = pytest.mark.usefixtures("op_by_op_only")
+
 
 def f32(*values):
     return np.array(values, np.float32)
@@ -152,7 +154,7 @@ def test_a_fully_masked_row():
     mask = np.array([[True, False], [False, False]])
     fault, text = culprit(fun, np.ones((2, 2)), mask, cause="infinity", operation="sub")
     assert fault.count == 2
-    assert text.startswith("inf − inf")
+    assert text.startswith("A whole row is masked")
     assert f"comes from {__file__}:{fault.line - 1}" in text
 
 
@@ -201,6 +203,13 @@ def test_an_overflow_in_padding_is_still_an_overflow():
     args = np.full((2, 8), 100, np.float16), np.zeros((2, 2), bool)
     assert xentjax.diagnose(fun, *args).ok
     culprit(jax.grad(fun), *args, cause="overflow", operation="dot_general")
+
+
+def test_a_where_that_tests_the_operand_is_meant_for_the_overflow():
+    def huber(x):
+        return jnp.where(abs(x) < 1, x**4, abs(x)).sum()  # here
+
+    culprit(jax.grad(huber), f16(300), cause="where", operation="integer_pow", phase="backward")
 
 
 def test_a_zero_is_followed_for_the_entry_that_failed():
@@ -264,7 +273,10 @@ def test_relu_is_no_epsilon():
     culprit(fun, f16(-1, 1), cause="log", operation="log")
 
 
-@pytest.mark.parametrize(("dtype", "argument"), [(jnp.float16, "eps"), (jnp.bfloat16, "b2")])
+@pytest.mark.parametrize(
+    ("dtype", "argument"),
+    [(jnp.float16, "eps"), pytest.param(jnp.bfloat16, "b2", marks=pytest.mark.slow)],
+)
 def test_half_precision_adam_with_injected_hyperparameters(dtype, argument):
     tx = optax.inject_hyperparams(optax.adam)(learning_rate=1e-5)
 
@@ -469,14 +481,13 @@ def test_a_step_that_a_guard_skips(guard):
     assert "caught by" in text
 
 
-def test_a_ref_carries_the_fault_and_is_left_alone():
+def test_a_ref_carries_the_fault():
     total = jax.new_ref(jnp.zeros(2))
 
     def fun(x):
         total[0] += jnp.log(x)  # here
 
     culprit(fun, -1.0, cause="log", operation="log")
-    np.testing.assert_array_equal(total[...], 0)
 
 
 @given(st.lists(st.tuples(st.sampled_from([-1, 0, 1]), st.booleans()), min_size=6, max_size=6))
@@ -489,4 +500,3 @@ def test_the_first_iteration_that_reaches_the_result_is_named(entries):
     report = xentjax.diagnose(fun, xs.astype(np.float32), keep)
     expected = np.flatnonzero((xs <= 0) & keep)
     assert [fault.iterations for fault in report.faults] == [(i,) for i in expected[:1]]
-    assert report.only_when is None

@@ -8,12 +8,13 @@ from typing import Any
 import jax
 import numpy as np
 
+from xentjax._core import marks
 from xentjax._diagnose.arrays import is_inexact
 from xentjax._diagnose.compiled import bad_when_compiled, is_mask
 from xentjax._diagnose.faults import faults_of
 from xentjax._diagnose.ledger import Ledger
 from xentjax._diagnose.origins import Origin
-from xentjax._diagnose.places import Names
+from xentjax._diagnose.places import Names, place
 from xentjax._diagnose.progress import Progress
 from xentjax._diagnose.report import Report, some
 from xentjax._diagnose.stepper import Stepper
@@ -129,9 +130,15 @@ def _examine(traced: Traced, progress: Progress) -> Report:
     elif bad := bad_compiled(floats):
         only_when = "compiled"
         notes.append(_ONLY_COMPILED.format(some([names[index] for index in bad])))
+    if not faults and (lost := next(filter(_is_users_overflow, ledger.origins), None)):
+        notes.append(_VANISHED.format(place(lost.site), lost.result.dtype))
     if masked := [names[i] for i in floats if values[i].origins and not blamed[i]]:
         notes.append(f"The -inf in {some(masked)} is taken for a deliberate mask.")
     return Report(faults, only_when, tuple(notes))
+
+
+def _is_users_overflow(origin: Origin) -> bool:
+    return origin.is_overflow and not (origin.site and origin.site.has_mark(marks.LOSS))
 
 
 def _blamed(value: Value) -> tuple[int, ...]:
@@ -141,6 +148,10 @@ def _blamed(value: Value) -> tuple[int, ...]:
     return distinct(value.numbers() * ~is_mask(value))
 
 
+_VANISHED = (
+    "A value overflows at {}, in {}, and is then discarded or becomes finite, as 1 / inf does. "
+    "Unless that is meant, the results are finite but wrong."
+)
 _ONLY_COMPILED = (
     "The fault appears only when compiled, in {}: op by op, all is well. The compiler reorders and "
     "fuses arithmetic and skips some roundings, so look for a value at the very edge of what an "

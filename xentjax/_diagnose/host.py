@@ -15,7 +15,7 @@ import numpy as np
 from jax.extend.core import JaxprEqn
 
 from xentjax._diagnose.arrays import LARGE, aligned, is_numbers
-from xentjax._jaxpr import primitives, walker
+from xentjax._jaxpr import primitives
 
 Run = Callable[..., Sequence[Any]]
 
@@ -26,22 +26,20 @@ _ENTRYWISE = primitives.ELEMENTWISE | {
 }
 
 
-def operation(eqn: JaxprEqn) -> Run:
-    """A function from the operands of `eqn` to its results."""
+def shortcut(eqn: JaxprEqn) -> Run | None:
+    """A function from the operands of `eqn` to its results, if there is one that is cheap."""
     name = eqn.primitive.name
-    if all(fits(atom.aval) for atom in [*eqn.invars, *eqn.outvars]):
-        if name in _MOVES:
-            return lambda *arrays: _MOVES[name](*map(np.asarray, arrays), **eqn.params)
-        if name in _ENTRYWISE:
-            return partial(_in_chunks, eqn)
-    return lambda *arrays: walker.bind(eqn, [on_device(array) for array in arrays])
+    if not all(fits(atom.aval) for atom in [*eqn.invars, *eqn.outvars]):
+        return None
+    if name in _MOVES:
+        return lambda *arrays: _MOVES[name](*map(np.asarray, arrays), **eqn.params)
+    return partial(_in_chunks, eqn) if name in _ENTRYWISE else None
 
 
 def fits(aval: Any) -> bool:
-    """Whether a value of this type is small, and loses nothing of its type in NumPy."""
-    if type(aval) is not jax.core.ShapedArray or not is_numbers(aval) or aval.size > LARGE:
-        return False
-    return not (aval.sharding.mesh.explicit_axes or aval.sharding.mesh.manual_axes)
+    """Whether a value of this type is small, and has no sharding in its type that NumPy loses."""
+    is_plain = type(aval) is jax.core.ShapedArray and is_numbers(aval)
+    return is_plain and aval.size <= LARGE and not any(aval.sharding.spec)
 
 
 def on_device(array: Any) -> Any:
@@ -56,8 +54,9 @@ def _in_chunks(eqn: JaxprEqn, *arrays: Any) -> list[np.ndarray]:
         return [arrays[0]]
     size = math.prod(aval.shape)
     flats = [aligned(array, aval.shape).reshape(size) for array in arrays]
+    params = {**eqn.params, "sharding": None} if "sharding" in eqn.params else eqn.params
     chunks = [
-        walker.bind(eqn, [_padded(flat[start : start + _CHUNK]) for flat in flats])[0]
+        eqn.primitive.bind(*(_padded(flat[start : start + _CHUNK]) for flat in flats), **params)
         for start in range(0, size, _CHUNK)
     ]
     result = np.empty(size, aval.dtype)

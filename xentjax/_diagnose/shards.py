@@ -1,11 +1,12 @@
 """Step through the body of a `shard_map`.
 
-A value inside is held as all its shards, stacked along a leading axis, and each equation runs in
-a `shard_map` of its own. Collectives then work as they do in the real program.
+A value inside is held as all its shards, stacked along a leading axis, and each equation that the
+host cannot take runs in a `shard_map` of its own. Collectives then work as they really do.
 """
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -32,7 +33,7 @@ class Whole:
 
     def operation(self, eqn: JaxprEqn) -> Run:
         if eqn not in self._operations:
-            self._operations[eqn] = host.operation(eqn)
+            self._operations[eqn] = host.shortcut(eqn) or partial(_on_device, eqn)
         return self._operations[eqn]
 
     def spread(self, constant: Any) -> Any:
@@ -57,6 +58,8 @@ class Shards(Whole):
         return self._mapped(body, self._stacked, self._stacked, self._params["check_vma"])
 
     def operation(self, eqn: JaxprEqn) -> Run:
+        if shortcut := host.shortcut(eqn):
+            return partial(self._one_by_one, shortcut)
         try:  # equal equations share one compilation
             hash(key := (eqn.primitive, tuple(eqn.params.items())))
         except TypeError:
@@ -64,6 +67,11 @@ class Shards(Whole):
         if key not in self._operations:
             self._operations[key] = self.on_each(lambda *arrays: bind(eqn, arrays))
         return self._operations[key]
+
+    def _one_by_one(self, run: Run, *arrays: Any) -> list[np.ndarray]:
+        hosts = [np.asarray(array) for array in arrays]
+        shards = [run(*(x[(*at, ...)] for x in hosts)) for at in np.ndindex(self.counts)]
+        return [np.stack(xs).reshape(self.counts + xs[0].shape) for xs in zip(*shards, strict=True)]
 
     def spread(self, constant: Any) -> Any:
         if isinstance(constant, jax.Array):
@@ -103,6 +111,10 @@ class Shards(Whole):
         if untyped and all(types[axis] == AxisType.Explicit for axis in self._axes):
             return jax.sharding.reshard(array, NamedSharding(self._mesh, spec))
         return array
+
+
+def _on_device(eqn: JaxprEqn, *arrays: Any) -> list[Any]:
+    return bind(eqn, [host.on_device(array) for array in arrays])
 
 
 def _stack(arrays: Sequence[Any]) -> list[Any]:

@@ -60,7 +60,7 @@ class Term:
         return term
 
     def __str__(self) -> str:
-        return f"{self.low:.6g}" if self.low == self.high else f"{self.low:.6g} to {self.high:.6g}"
+        return f"{self.value:.6g}"
 
 
 def terms_of(
@@ -97,7 +97,7 @@ def _region(term: Term, index: int) -> Region:
         return term.region
     lead = shard_axes(site)
     outer = term.region[lead:], term.step.shape[lead:]
-    inner = _on_shard(site, *outer, shape[lead:]) if site else None
+    inner = _on_shard(site, index, *outer, shape[lead:]) if site else None
     if inner is None:
         return (None,) * len(shape)
     region = (*term.region[:lead], *inner)
@@ -105,7 +105,7 @@ def _region(term: Term, index: int) -> Region:
 
 
 def _on_shard(
-    site: Site, region: Region, result: tuple[int, ...], shape: tuple[int, ...]
+    site: Site, index: int, region: Region, result: tuple[int, ...], shape: tuple[int, ...]
 ) -> Region | None:
     name, params = site.operation, site.eqn.params
     if name in _IN_PLACE:
@@ -117,6 +117,8 @@ def _on_shard(
     if name in _REDUCTIONS:
         kept = iter(region)
         return tuple(None if axis in params["axes"] else next(kept) for axis in range(len(shape)))
+    if name == "dot_general":
+        return _in_product(params["dimension_numbers"], index, region, len(shape))
     if name == "slice":
         strides = params["strides"] or [1] * len(shape)
         steps = zip(region, params["start_indices"], strides, strict=True)
@@ -129,6 +131,15 @@ def _on_shard(
             flat = np.ravel_multi_index(region, result)  # type: ignore[arg-type]
             return tuple(map(int, np.unravel_index(flat, shape)))
     return None
+
+
+def _in_product(numbers: Any, index: int, region: Region, rank: int) -> Region:
+    """The row or the column of one operand. A result has batch, left and then right axes."""
+    summed, batch = numbers[0][index], numbers[1][index]
+    free = [axis for axis in range(rank) if axis not in (*summed, *batch)]
+    own = region[len(region) - len(free) :] if index else region[len(batch) :]
+    known = dict(zip(batch, region, strict=False)) | dict(zip(free, own, strict=False))
+    return tuple(map(known.get, range(rank)))
 
 
 class _Finished(Exception):

@@ -7,6 +7,8 @@ from xentjax._diagnose.causes.rule import rule
 from xentjax._diagnose.places import place
 from xentjax._jaxpr import primitives
 
+_ARCS = ("asin", "acos", "acosh")
+_NEAR = 0.02  # as near to 1 as a few roundings in bfloat16 leave a number
 _ROUNDINGS = 100  # a difference within this many of its operands' roundings may be noise
 
 
@@ -19,7 +21,10 @@ _ROUNDINGS = 100  # a difference within this many of its operands' roundings may
 def repeated_values(f: Facts) -> str | None:
     if f.kind != "division" or not f.is_slope_of("svd", "eigh", "eig"):
         return None
-    return "The derivative divides by their differences, and one is zero."
+    return (
+        "The derivative divides by their differences, and for a matrix that is not square"
+        " by the singular values too. One of those is zero."
+    )
 
 
 @rule(
@@ -50,9 +55,27 @@ def singular_matrix(f: Facts) -> str | None:
     "equal vectors, use clip(x, -1 + 1e-6, 1 - 1e-6).",
 )
 def arc_at_the_edge(f: Facts) -> str | None:
-    if f.operation == "rsqrt" and f.is_slope_of("asin", "acos", "acosh"):
+    if f.operation == "rsqrt" and f.is_slope_of(*_ARCS) and f.samples[0] > -_NEAR:
         return "Its slope is infinite at ±1, and not defined beyond."
-    return f.what if f.operation in ("asin", "acos", "acosh") else None
+    return f.what if f.operation in _ARCS and abs(abs(f.samples[0]) - 1) < _NEAR else None
+
+
+@rule(
+    fix="Clip x to just inside ±1 first, in float32: clip(x, -1 + 1e-6, 1 - 1e-6).",
+)
+def sine_from_cosine(f: Facts) -> str | None:
+    if f.kind != "root":
+        return None
+    term = f.zero or f.term.operands[0].source
+    if term.operation != "sub" or not term.operands or term.step.operands[0].source.literal != 1:
+        return None
+    square = term.operands[1].source
+    if (
+        square.operation not in ("square", "integer_pow", "mul")
+        or not abs(square.value - 1) < _NEAR
+    ):
+        return None
+    return f"{f.what} The operand is 1 - x², with x at ±1 or a rounding beyond, as a cosine can be."
 
 
 @rule(
@@ -67,10 +90,15 @@ def angle_at_the_origin(f: Facts) -> str | None:
     return None
 
 
-@rule(cause="domain", fix="Clip the operand to just inside the function's domain, in float32.")
+@rule(
+    cause="domain",
+    title="An operand is outside its function's domain",
+    fix="If it is near the edge, clip it to just inside in float32. If it is far outside, bring it "
+    "into range where it is made, as by normalizing it.",
+)
 def outside_the_domain(f: Facts) -> str | None:
-    edge = f.kind == "division" and f.is_slope_of("atanh")
-    return f.what if f.kind == "domain" or edge else None
+    is_slope = f.kind in ("division", "root") and f.is_slope_of("atanh", *_ARCS)
+    return f.what if f.kind == "domain" or is_slope else None
 
 
 @rule(
@@ -96,6 +124,9 @@ def cancellation(f: Facts) -> str | None:
     while term.operation == "add" and term.operands and term.step.operands[1].literal is not None:
         term = term.operands[0].source  # past an epsilon that was too small
     if term.operation not in ("add", "sub") or not term.operands:
+        return None
+    before = term.step.ancestors(through={"add", "sub", "div", "mul", "reduce_sum"})
+    if not any(step.operation in ("square", "integer_pow", "dot_general") for step in before):
         return None
     size = abs(term.operands[0].value)
     if not abs(term.value) <= _ROUNDINGS * float(jnp.finfo(term.step.dtype).eps) * size:
@@ -136,8 +167,7 @@ def negative_operand(f: Facts) -> str | None:
     "Otherwise keep the operand above zero, as in log(maximum(x, 1e-12)) in float32.",
 )
 def log_of_zero(f: Facts) -> str | None:
-    is_slope = f.kind == "division" and f.is_slope_of("log", "log1p")
-    return f.story if f.kind == "log" or is_slope else None
+    return f.story if f.is_log else None
 
 
 @rule(

@@ -20,6 +20,7 @@ from xentjax._jaxpr.sites import Site
 _LOGS = {"log": 0, "log2": 0, "log1p": -1}  # and where each one's domain ends
 _POWERS = {"sqrt", "rsqrt", "pow", "integer_pow"}
 _BOUNDED = {"asin", "acos", "acosh", "atanh", "erf_inv", "lgamma", "digamma", "polygamma", "zeta"}
+LIBRARIES = ("flax", "optax", "keras", "equinox", "haiku")  # whose lines a user cannot change
 MATRICES = primitives.LINEAR_ALGEBRA | {"custom_linear_solve"}
 
 
@@ -84,6 +85,12 @@ class Facts:
             return False
         return not self.names.operations_of_call(self.step.site).isdisjoint(operations)
 
+    @property
+    def is_log(self) -> bool:
+        """Whether a log failed, or its derivative 1 / x."""
+        is_slope = self.operation == "div" and self.is_slope_of("log", "log1p")
+        return self.kind == "log" or (self.kind == "division" and is_slope)
+
     def is_in(self, operation: str) -> Site | None:
         """The nearest loop or map of that kind around the operation."""
         around = self.step.site.outwards() if self.step.site else ()
@@ -123,8 +130,6 @@ class Facts:
                 return (
                     f"Overflow in a cast to {self.dtype}" if cast else f"Overflow in {self.dtype}"
                 )
-            case "domain":
-                return f"{self.operation} is not defined for its operand"
         return f"{self.operation} gives {self.origin.value}"
 
     @property
@@ -132,15 +137,17 @@ class Facts:
         """What happened, in a sentence that interprets nothing."""
         origin, samples = self.origin, ", ".join(map(str, self.origin.samples))
         call = f"{self.operation}({samples})" if samples else self.operation
+        if self.operation == "integer_pow" and self.step.site:
+            call = f"{samples}**{self.step.site.eqn.params['y']}"
+        where = ", in the derivative of the line shown" if self.backward else ""
         if origin.kind != "operation":
             return f"{origin.argument or 'A constant'} holds {origin.value}."
         if self.kind == "overflow":
             large = f"{samples} is cast, but" if self.operation in primitives.CASTS else ""
-            large = large or f"The result of {call} is too large:"
+            large = large or f"The result of {call} is too large{where}:"
             return f"{large} the largest {self.dtype} is {self.largest:.6g}."
         if self.kind == "root" and self.operation == "div":
             return "The square root of 0 is fine, but its slope there is infinite."
-        where = ", in the derivative of the line shown" if self.backward else ""
         return f"{call} is {origin.value}{where}."
 
     @property

@@ -120,13 +120,28 @@ def _last(f: Facts) -> int:
     fix="Check the masks against the labels, and drop such examples with where=.",
 )
 def label_on_a_masked_class(f: Facts) -> str | None:
-    in_loss = f.step.site is not None and f.step.site.has_mark(marks.LOSS)
-    if not in_loss or f.kind not in ("constant", "log", "division", "infinity"):
+    if not _in_loss(f) or not (f.origin.mask or f.at_zero or np.isinf(f.origin.value)):
         return None
     return (
-        "Its label is on a masked class, or all its classes are masked, by class_mask= or by "
-        "logits of -inf."
+        "Its label or target is on a masked class, or all its classes are masked, by class_mask= "
+        "or by logits of -inf."
     )
+
+
+@rule(
+    title="A xentjax function was given a value that it does not accept",
+    fix="Check the call's arguments against its documentation. Probabilities, and shares such as "
+    "label_smoothing, lie between 0 and 1.",
+)
+def invalid_for_a_loss(f: Facts) -> str | None:
+    if not _in_loss(f):
+        return None
+    return "A traced value cannot raise an error, so it makes the result NaN."
+
+
+def _in_loss(f: Facts) -> bool:
+    sites = f.step.site, f.origin.mask and f.origin.mask.site
+    return f.kind != "overflow" and any(site and site.has_mark(marks.LOSS) for site in sites)
 
 
 @rule(

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from xentjax._diagnose.causes.facts import Facts
+from xentjax._diagnose.causes.facts import LIBRARIES, Facts
 from xentjax._diagnose.causes.rule import rule
 from xentjax._diagnose.places import place
 from xentjax._diagnose.steps import Input, Step
@@ -49,16 +49,20 @@ def multiplied_infinity(f: Facts) -> str | None:
 
 
 @rule(
-    title="inf − inf",
+    title="A whole row is masked",
     fix="Mask with where(mask, scores, jnp.finfo(scores.dtype).min). An empty row then has equal "
     "weights, so multiply the softmax by the mask if it should have none.",
 )
 def empty_row(f: Facts) -> str | None:
+    zero = f.zero
+    if zero and zero.operation == "exp" and zero.operands and zero.operands[0].value == -np.inf:
+        summed = any(term.operation == "reduce_sum" for term in f.trail)
+        return f"{f.story} Every term of the sum is masked with -inf." if summed else None
     if not (f.origin.mask and f.operation == "sub" and f.samples[0] == f.samples[1] < 0):
         return None
     if not f.step.operands[1].find({"reduce_max"}, through={"max", "select_n", "add"}):
         return None
-    return f"{_infinity(f)} Here it fills a whole row, from which its maximum is subtracted."
+    return f"{_infinity(f)} It fills a row, whose maximum is subtracted from it: inf − inf."
 
 
 @rule(
@@ -68,8 +72,8 @@ def empty_row(f: Facts) -> str | None:
 def mask_too_early(f: Facts) -> str | None:
     if not (f.origin.mask and f.operation == "mul" and f.transposed):
         return None
-    if any(operand.find({"log"}, through={"sub", "neg"}) for operand in f.step.operands):
-        return None  # a log-probability, which is -inf because of the mask
+    if not any(f.origin.mask.step in o.ancestors({"select_n", "add"}) for o in f.step.operands):
+        return None
     return (
         f"{_infinity(f)} The masked values are then multiplied or divided by something that is "
         "trained, whose gradient takes their product with zero."
@@ -106,6 +110,19 @@ def _infinity(f: Facts) -> str:
         return f"The {mask.value} comes from the argument {mask.argument}."
     rounded = ", where all past 65504 is infinite" if mask.result.dtype == "float16" else ""
     return f"The {mask.value} comes from {place(mask.site)}, in {mask.result.dtype}{rounded}."
+
+
+@rule(
+    cause="where",
+    title="NaN leaks through the gradient of a where inside {f.library}",
+    fix="Keep the input valid before the call, as in maximum(x, 1e-12). If it needs no gradient, "
+    "as a target does not, pass it through jax.lax.stop_gradient.",
+)
+def where_in_a_library(f: Facts) -> str | None:
+    where = f.origin.discarded_by
+    if f.library not in LIBRARIES or not (where and where.site and where.site.library_frame):
+        return None
+    return where_too_late.recognise(f) if f.kind != "overflow" else None
 
 
 @rule(

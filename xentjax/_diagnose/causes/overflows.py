@@ -7,6 +7,7 @@ from xentjax._diagnose.places import place
 from xentjax._diagnose.steps import Step
 from xentjax._jaxpr.sources import is_reduction_cast
 
+_MASKING = {"mul", "select_n"}
 _GROWTH = "If values grow from step to step, lower the learning rate or clip the gradients."
 
 
@@ -15,9 +16,10 @@ _GROWTH = "If values grow from step to step, lower the learning rate or clip the
     "logsumexp or xentjax.cross_entropy.",
 )
 def exp_in_softmax(f: Facts) -> str | None:
-    for operand in _logged_or_divisors(f):
-        total = operand.find(zeros.SUMS, through={"add"})
-        if total and total.operands[0].find({"exp"}, through={"mul", "select_n"}):
+    for step in _logs_and_divisions(f):
+        total = step.operands[-1].find(zeros.SUMS, through={"add"})
+        summed = total.operands[0].find({"exp"}, _MASKING) if total and total.operands else None
+        if summed and f.step in (summed, step.operands[0].find({"exp"}, _MASKING)):
             return f"{_what(f)} It belongs to a softmax, or to the log of a sum of exponentials."
     return None
 
@@ -28,19 +30,20 @@ def exp_in_softmax(f: Facts) -> str | None:
 )
 def exp_in_sigmoid(f: Facts) -> str | None:
     logged = any(r.operation == "log1p" and r.operands[0].source is f.step for r in _readers(f))
-    sums = [step.source for step in _logged_or_divisors(f) if step.source.operation == "add"]
-    for terms in ([operand.source for operand in step.operands] for step in sums):
+    for total in (step.operands[-1].source for step in _logs_and_divisions(f)):
+        terms = [operand.source for operand in total.operands] if total.operation == "add" else []
         logged |= f.step in terms and any(term.literal == 1 for term in terms)
     return f"{_what(f)} It is added to 1, as in a sigmoid or a softplus." if logged else None
 
 
 def _readers(f: Facts) -> list[Step]:
-    return f.origin.readers if f.kind == "overflow" and f.operation == "exp" else []
+    """The first steps of the forward pass that an overflowed `exp` goes through."""
+    readers = f.origin.readers if f.kind == "overflow" and f.operation == "exp" else []
+    return [step for step in readers if step.site and not step.site.transposed]
 
 
-def _logged_or_divisors(f: Facts) -> list[Step]:
-    """The operands of the logs and the divisors of the divisions that an `exp` goes into."""
-    return [step.operands[-1] for step in _readers(f) if step.operation in ("log", "div")]
+def _logs_and_divisions(f: Facts) -> list[Step]:
+    return [step for step in _readers(f) if step.operation in ("log", "div")]
 
 
 @rule(
@@ -89,8 +92,8 @@ def product(f: Facts) -> str | None:
 
 
 @rule(
-    fix="Compute this line in float32, by casting its operands first or, under xentjax.autocast, "
-    f"with xentjax.full_precision. Or use bfloat16, or scale the inputs down. {_GROWTH}",
+    fix="Compute this line in float32: cast its operands first or, under xentjax.autocast, name it "
+    f"in keep=. Or use bfloat16, or scale the inputs down. {_GROWTH}",
 )
 def float16_overflow(f: Facts) -> str | None:
     return _what(f) if f.kind == "overflow" and f.dtype == "float16" else None

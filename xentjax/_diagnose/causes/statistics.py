@@ -1,14 +1,41 @@
 """Counts, spreads and norms that are zero for some data."""
 
 from xentjax._diagnose.causes import zeros
-from xentjax._diagnose.causes.facts import Facts
+from xentjax._diagnose.causes.facts import LIBRARIES, Facts
 from xentjax._diagnose.causes.rule import rule
 from xentjax._diagnose.places import loops, place
 from xentjax._diagnose.steps import CARRIERS, Step
 from xentjax._diagnose.terms import Term
 
-_AGGREGATES = zeros.SUMS | {"reduce_max", "reduce_min"}
 _SQUARES = {"square", "integer_pow", "abs", "mul", "pow"}
+
+
+@rule(
+    title="A mask is applied after the softmax",
+    fix="Mask before the softmax, with where(mask, scores, jnp.finfo(scores.dtype).min), "
+    "instead of masking its result and normalizing again.",
+)
+def mask_after_softmax(f: Facts) -> str | None:
+    zero = f.zero
+    if zero is None or _count(f) is None or zero.operation not in ("mul", "select_n"):
+        return None
+    if not any(0 < o.zeros < 1 and zeros.is_softmax(o.step.source) for o in zero.operands):
+        return None
+    return (
+        f"{f.what} The mask at {f.zero_place} removes the entries that had all the weight, and the "
+        "others have underflowed to zero."
+    )
+
+
+@rule(
+    title="A mean over nothing, inside {f.library}",
+    fix="Give it at least one entry that counts. If an empty batch cannot be avoided, drop that "
+    "step with xentjax.skip_nonfinite.",
+)
+def empty_mean_in_a_library(f: Facts) -> str | None:
+    if f.library not in LIBRARIES or _count(f) is None:
+        return None
+    return f"{f.what} The divisor is a count, and nothing in this batch meets its condition."
 
 
 @rule(
@@ -43,7 +70,7 @@ def empty_mean(f: Facts) -> str | None:
 
 def _count(f: Facts) -> Term | None:
     """The sum of zeros that is the divisor, unless they are squares, as in a norm."""
-    if f.kind != "division" or f.is_slope_of("log"):
+    if f.kind != "division" or f.is_log:
         return None
     sums = [term for term in f.trail[:-1] if term.operation in zeros.SUMS]
     plain = CARRIERS | zeros.SUMS | {"add", "mul", "select_n"}
@@ -75,6 +102,8 @@ def constant_range(f: Facts) -> str | None:
     "or a normalization layer's epsilon. Added after the root, it leaves the gradient NaN.",
 )
 def constant_data(f: Facts) -> str | None:
+    if f.at_zero and f.inside("corrcoef"):
+        return f"{f.what} A correlation divides by each variable's standard deviation."
     zero = f.zero
     if zero is not None and zero.operation == "max" and zero.operands:  # a variance kept from < 0
         zero = next((o for o in zero.operands if o.operation == "sub"), None)
@@ -92,6 +121,13 @@ def _same_data(difference: Step, total: Step) -> bool:
     through = {"div", "select_n", *_SQUARES, *zeros.SUMS}
     left = set(difference.operands[0].ancestors(through))
     return any(step in left and step.shape for step in total.ancestors(through))
+
+
+@rule(title="A vector is zero", fix="Pass epsilon=1e-12 to it, and vectors in float32.")
+def cosine_similarity(f: Facts) -> str | None:
+    if not (f.at_zero and f.library == "optax" and f.inside("cosine_similarity")):
+        return None
+    return f"{f.story} optax's cosine similarity divides by the norm, and by default adds nothing."
 
 
 @rule(

@@ -104,7 +104,7 @@ def _taken_from_one(f: Facts) -> Term | None:
     "jax.nn.log_sigmoid(-x). For a loss, use xentjax.binary_cross_entropy.",
 )
 def saturated_sigmoid(f: Facts) -> str | None:
-    if not _is_log(f):
+    if not f.is_log:
         return None
     if f.zero and f.zero.operation == "logistic":
         return f.story
@@ -115,11 +115,33 @@ def saturated_sigmoid(f: Facts) -> str | None:
 
 
 @rule(
+    fix="Stay with logits: (1 - sigmoid(x))**gamma is exp(gamma * jax.nn.log_sigmoid(-x)). For a "
+    "loss, use xentjax.binary_focal_loss or xentjax.focal_loss.",
+)
+def saturated_probability(f: Facts) -> str | None:
+    one = _taken_from_one(f) if f.operation == "pow" and f.kind == "root" else None
+    if one is None:
+        return None
+    before = one.step.ancestors(through={"add", "mul", "select_n", *zeros.SUMS})
+    if not any(step.operation == "logistic" or zeros.is_softmax(step) for step in before):
+        return None
+    return f"{f.what} A probability rounds to 1, where a power of 1 - p under 1 has no slope."
+
+
+@rule(fix="Write -jnp.expm1(x) for 1 - exp(x), which keeps its digits when x is near zero.")
+def one_minus_exp(f: Facts) -> str | None:
+    one = _taken_from_one(f)
+    if one is None or one.operation != "exp" or not one.operands or one.operands[0].zeros:
+        return None
+    return f"{f.what} The exp at {place(one.step.site)} rounds to exactly 1."
+
+
+@rule(
     fix="Keep the value x from before the tanh. Then log(1 - tanh(x)**2) is "
     "2 * (log(2) - x - jax.nn.softplus(-2 * x)).",
 )
 def saturated_tanh(f: Facts) -> str | None:
-    one = _taken_from_one(f) if _is_log(f) else None
+    one = _taken_from_one(f) if f.is_log else None
     tanh = one and one.step.find({"tanh"}, through={"square", "integer_pow", "mul"})
     return f"{f.what} The tanh at {place(tanh.site)} rounds to exactly ±1." if tanh else None
 
@@ -131,12 +153,9 @@ def saturated_tanh(f: Facts) -> str | None:
 def softmax_underflow(f: Facts) -> str | None:
     if not _underflows(f, "exp", "div", "convert_element_type"):
         return None
-    for term in f.trail + (f.zero.operands[:1] if f.zero else []):
-        if term.operation == "div" and term.operands:
-            total = term.step.operands[1].find(zeros.SUMS)
-            if total and total.operands[0].find({"exp"}):
-                return f"{f.story} It is a probability from a softmax."
-    return None
+    if not any(zeros.is_softmax(term.step.source) for term in f.trail):
+        return None
+    return f"{f.story} It is a probability from a softmax."
 
 
 @rule(
@@ -144,9 +163,14 @@ def softmax_underflow(f: Facts) -> str | None:
 )
 def sum_of_exponentials(f: Facts) -> str | None:
     operations = {term.operation for term in f.trail}
-    if _underflows(f, "exp") and operations & zeros.SUMS and "sqrt" not in operations:
+    if _underflows(f, "exp") and operations & zeros.SUMS and not operations & {"sqrt", "log1p"}:
         return f"{f.story} So does every other term of the sum."
     return None
+
+
+@rule(fix="Use jax.scipy.stats.norm.logcdf or jax.scipy.special.log_ndtr, which stay with logs.")
+def normal_tail(f: Facts) -> str | None:
+    return f.story if f.is_log and _underflows(f, "erfc") else None
 
 
 @rule(fix="Add the logs of the factors instead of multiplying them, and stay with logs.")
@@ -155,8 +179,8 @@ def product_underflow(f: Facts) -> str | None:
 
 
 @rule(
-    fix="Work with the exponent itself where you need the log. If the value is a scale, such as a "
-    "standard deviation, bound its exponent from below or add a minimum to it, such as 1e-4.",
+    fix="If the value is a scale, such as a standard deviation from exp or softplus, add a minimum "
+    "to it, such as 1e-4. Where you need the log of an exp, use the exponent itself.",
 )
 def exponential_underflow(f: Facts) -> str | None:
     return f.story if _underflows(f, "exp", "exp2") else None
@@ -193,10 +217,6 @@ def _underflows(f: Facts, *operations: str) -> bool:
     if zero is None or not zeros.is_underflow(zero):
         return False
     return not operations or zero.operation in operations
-
-
-def _is_log(f: Facts) -> bool:
-    return f.kind == "log" or (f.kind == "division" and f.is_slope_of("log", "log1p"))
 
 
 def _is_scalar(term: Term) -> bool:

@@ -1,5 +1,6 @@
 """Follow a zero back to the operation that made it."""
 
+import functools
 import math
 
 from xentjax._diagnose.places import is_inside, place
@@ -21,35 +22,41 @@ _UNDERFLOW = {"exp", "exp2", "logistic", "erfc", "mul", "div", "square", "intege
 
 def trail(term: Term) -> list[Term]:
     """`term`, the term that its zeros came from, and so on, for as long as that is certain."""
-    terms = [term]
-    while (earlier := _carrier(terms[-1])) is not None:
-        terms.append(earlier)
-    return terms
+
+    @functools.cache
+    def from_(term: Term) -> list[Term]:
+        # Where several zeros meet, one that rounding made says more than one that was meant.
+        trails = [from_(carrier) for carrier in _carriers(term)]
+        return [term, *max(trails, key=lambda terms: is_underflow(terms[-1]), default=[])]
+
+    return from_(term)
 
 
-def _carrier(term: Term) -> Term | None:
+def _carriers(term: Term) -> list[Term]:
+    """The operands that each account for all the zeros of `term`."""
     name, operands = term.operation, term.operands
     if not operands or not term.zeros:
-        return None
-    if name == "select_n" and not math.isnan(choice := operands[0].value):
-        return operands[1 + int(choice)]
-    if name in _OF_FIRST | _OF_ANY | _OF_ALL:
-        # An operand with fewer zeros did not make them all. One with more cannot pass them on.
-        same = [o for o in operands[: 1 if name in _OF_FIRST else None] if _as_many(o, term)]
-        if name in _OF_ALL and len(same) < len(operands):
-            return None
-        return next((o for o in same if name in _OF_FIRST or o.step.source.literal is None), None)
+        return []
+    if name in _OF_FIRST:
+        return operands[:1] if _as_many(operands[0], term) else []
+    if name in _OF_ANY | _OF_ALL:
+        same = [operand for operand in operands if _as_many(operand, term)]
+        whole = name in _OF_ANY or len(same) == len(operands)
+        return [operand for operand in same if whole and operand.step.source.literal is None]
     if name in SUMS | {"reduce_max"}:  # without negative terms, nothing can cancel
-        return operands[0] if operands[0].low == 0 else None
+        return operands[:1] if operands[0].low == 0 else []
     if name in primitives.MATMULS:
-        return next((operand for operand in operands if operand.zeros == 1), None)
-    if name in CARRIERS | _PRODUCTS | {"select_n", "reduce_min"}:
-        data = (
-            operands[:1] if name in ("gather", "dynamic_slice") else operands[name == "select_n" :]
-        )
-        holders = [operand for operand in data if operand.zeros]
-        return holders[0] if len(holders) == 1 else None
-    return None
+        return [operand for operand in operands if operand.zeros == 1]
+    if name == "select_n":
+        which, *operands = operands
+        if not math.isnan(which.value):
+            return [operands[int(which.value)]]
+    elif name in ("gather", "dynamic_slice"):
+        operands = operands[:1]
+    elif name not in CARRIERS | _PRODUCTS | {"reduce_min"}:
+        return []
+    holders = [operand for operand in operands if operand.zeros]
+    return holders if len(holders) == 1 else []
 
 
 def _as_many(operand: Term, term: Term) -> bool:
@@ -62,9 +69,15 @@ def is_underflow(zero: Term) -> bool:
     known = bool(operands) and all(math.isfinite(o.low) and math.isfinite(o.high) for o in operands)
     if zero.operation in primitives.CASTS:
         return known and zero.step.dtype.kind not in "biu" and zero.zeros > operands[0].zeros
-    if zero.operation in ("exp", "exp2", "logistic"):  # the row's largest logit is itself zero
+    if zero.operation in ("exp", "exp2", "logistic"):  # an operand of zero gives no zero here
         return known
     return known and zero.operation in _UNDERFLOW | _PRODUCTS and not any(o.zeros for o in operands)
+
+
+def is_softmax(step: Step) -> bool:
+    """Whether `step` divides by a sum of exponentials."""
+    total = step.operands[1].find(SUMS) if step.operation == "div" and step.operands else None
+    return bool(total and total.operands and total.operands[0].find({"exp"}))
 
 
 def is_product(step: Step) -> bool:
@@ -82,10 +95,10 @@ def story(zero: Term) -> str:
         return f"The zero is a constant, read at {place(step.site)}."
     if step.site is None or not zero.zeros:
         return ""
-    known = zero.operands and not any(math.isnan(operand.low) for operand in zero.operands)
+    known = zero.operands and not any(math.isnan(operand.value) for operand in zero.operands)
     call = f"{step.operation}({', '.join(map(str, zero.operands))})" if known else step.operation
     if not is_underflow(zero):
         return f"The zero comes from {call} at {place(step.site)}."
     if step.operation in primitives.CASTS:
-        call = f"the cast of {zero.operands[0]}"
+        call = f"the cast of {zero.operands[0]}" if known else "a cast"
     return f"The zero is made at {place(step.site)}, where {call} underflows {step.dtype}."
