@@ -29,7 +29,7 @@ def compiled(fun: Function, static_argnums: int | tuple[int, ...] = ()) -> Funct
 
     @functools.wraps(fun)
     def call(*args: Any) -> Any:
-        if not jax.config.jax_disable_jit:
+        if not jax.config.jax_disable_jit:  # type: ignore[attr-defined]
             return jitted(*args)
         with jax.disable_jit(False):
             return jitted(*args)

@@ -76,6 +76,14 @@ def precision_report(
         raise TypeError(f"policy must be a Policy, such as Policy.from_name(name), not {policy!r}.")
     if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves((params, args))):
         raise TypeError("precision_report needs concrete values: call it outside jax.jit.")
+    # It compiles the step, and makes it overflow on purpose.
+    with jax.disable_jit(False), jax.debug_nans(False), jax.debug_infs(False):
+        return _examined(loss_fn, params, args, policy, has_aux)
+
+
+def _examined(
+    loss_fn: Callable[..., Any], params: PyTree, args: Any, policy: Policy, has_aux: bool
+) -> PrecisionReport:
     plain, transform = _without_autocast(loss_fn)
     if transform and transform.half != policy.compute_dtype:
         raise ValueError(
@@ -89,7 +97,7 @@ def precision_report(
     reference = Reference(exact, policy.compute_dtype)
     report = _measured(step, reference)
     if _computes_in_half(exact):
-        warnings.warn(_OWN_HALF, stacklevel=2)
+        warnings.warn(_OWN_HALF, stacklevel=3)
         verdict = "Unknown: loss_fn rounds to half precision by itself, so float32 is no reference."
         return replace(report, ok=False, verdict=verdict, advice=_OWN_HALF)
     if not reference.judged:
