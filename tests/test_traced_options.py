@@ -28,6 +28,8 @@ VALUES = {
     "z_loss": [0, -1, np.inf],
     "gamma": [0, -1, np.inf],
     "smooth": [0, -1, np.inf],
+    "false_positive_weight": [0, -1, np.inf],
+    "false_negative_weight": [2, -1, np.inf],
     "softcap": [5, 0, -5],
     "temperature": [2, 0, -2],
 }

@@ -190,7 +190,6 @@ MISTAKES = [
         r"`alpha` must be in \[0, 1\]",
     ),
     (xentjax.dice_loss, (LOGITS[0], 0), {}, "batch on axis 0"),
-    (xentjax.dice_loss, (LOGITS, LOGITS > 0), {}, r"logits\[\.\.\., None\]"),
     (xentjax.total_weight, (LABELS + 1,), {"class_weights": [1, 2]}, r"holds 2 .*\[0, 1\]"),
     (xentjax.logits_from_probabilities, (LABELS,), {}, "`probabilities` must be floating"),
 ]

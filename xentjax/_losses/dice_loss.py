@@ -1,5 +1,6 @@
 """The soft Dice loss for segmentation."""
 
+import dataclasses
 import functools
 
 import jax
@@ -8,17 +9,32 @@ from jax.typing import ArrayLike
 
 from xentjax._core import marks, meshes
 from xentjax._core.compiled import compiled
-from xentjax._core.dtypes import accumulation_dtype
 from xentjax._losses.options import arguments
-from xentjax._losses.options.arguments import Data, Reduction
+from xentjax._losses.options.arguments import Checked, Data, Reduction
 from xentjax._losses.options.examples import Examples
-from xentjax._losses.options.labels import check_label_shape, validity
+from xentjax._losses.options.labels import validity
+from xentjax._losses.options.masks import check_masks
 from xentjax._losses.options.softmax import Softmax
-from xentjax._losses.sigmoid import sigmoids
-from xentjax._softmax.arithmetic import divide, keep
+from xentjax._losses.sigmoid import sigmoid_overlaps
+from xentjax._softmax.arithmetic import divide
 from xentjax._softmax.logits import Logits
-from xentjax._softmax.overlaps import overlaps, sum_over_pixels
+from xentjax._softmax.overlaps import Sums, overlaps
 from xentjax._xla.sums import driftless_sum
+
+_STATIC = {"static": True}
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class _Dice:
+    """The options that only this loss has."""
+
+    smooth: Checked
+    error_weights: tuple[Checked, Checked] | None  # of missed and of extra pixels; None if both ½
+    first_class: int = dataclasses.field(metadata=_STATIC)
+    sigmoid: bool = dataclasses.field(metadata=_STATIC)
+    batch: bool = dataclasses.field(metadata=_STATIC)
+    per_class: bool = dataclasses.field(metadata=_STATIC)
 
 
 def dice_loss(
@@ -32,27 +48,45 @@ def dice_loss(
     ignore_index: ArrayLike | None = None,
     class_weights: Data | None = None,
     reduction: Reduction = "none",
+    sigmoid: bool = False,
+    batch: bool = False,
+    per_class: bool = False,
+    false_positive_weight: ArrayLike = 0.5,
+    false_negative_weight: ArrayLike = 0.5,
 ) -> jax.Array:
-    """Soft Dice loss: `1 − (2 × overlap + smooth) / (predicted + true + smooth)`.
+    """Soft Dice loss, and Tversky's loss if the two kinds of error have different weights.
 
-    The three sums run over one image's pixels, for one class; the loss is the average over the
-    classes. The predictions are the softmax of the logits, or the sigmoid of a single channel.
+        hit, extra, missed = Σ p × t,  Σ p × (1 − t),  Σ (1 − p) × t
+        error = 2 × false_positive_weight × extra + 2 × false_negative_weight × missed
+        loss = 1 − (2 × hit + smooth) / (2 × hit + error + smooth)
+
+    The sums run over one image's pixels, for one class; the loss is the average over the classes.
+    The predictions `p` are the softmax of the logits, or the sigmoid of a single channel.
 
     Args:
         logits: Floating-point scores, `[batch, ..., classes]` or with the classes on `axis`.
-        labels: Class ids, in the logits' shape without the class axis, or with size 1 there. For
-            one channel, 0 and 1. The rules are those of `cross_entropy`.
+        labels: Class ids, in the logits' shape without the class axis, or with size 1 there, under
+            the rules of `cross_entropy`. Or one-hot or soft targets from 0 to 1, in the logits'
+            shape, which are differentiable. One channel takes 0 and 1 alone, unless `sigmoid`.
         smooth: Keeps the loss defined for a class that is neither present nor predicted.
-        include_background: If false, class 0 is left out of the average. A single channel is the
-            foreground, and always counts.
+        include_background: If false, class 0 is left out. A single channel is the foreground, and
+            always counts.
         axis: The class axis of `logits`. Axis 0 is the batch.
-        where: Boolean, false for pixels to drop. Of the labels' rank.
-        ignore_index: Pixels with this label are dropped.
+        where: Boolean, false for pixels to drop, without a class axis. With targets it may have
+            one, of size 1 or, if `sigmoid`, with an entry for each channel.
+        ignore_index: Pixels with this label are dropped. Among targets it drops its pixel or, if
+            `sigmoid`, only its channel there.
         class_weights: Weights for the average over classes, `[classes]`.
-        reduction: `"none"`, `"sum"` or `"mean"`. The mean is over the images with a pixel left.
+        reduction: `"none"`, `"sum"` or `"mean"`, over the images that have a pixel left.
+        sigmoid: Score each channel by its own sigmoid, so that regions may overlap.
+        batch: Sum over the batch too, as if it were one image. Use it if many masks are empty.
+        per_class: Keep each class's loss, times its class weight, in place of their average.
+        false_positive_weight: What an extra pixel costs; at least 0.
+        false_negative_weight: What a missed pixel costs; at least 0.
 
     Returns:
-        One loss per image, `[batch]`, or a scalar. float64 for float64 logits, else float32.
+        One loss per image, `[batch]`; or a scalar, if reduced or `batch`. `per_class` adds a last
+        axis of the classes that are included. float64 for float64 logits, else float32.
 
     Examples:
         >>> import jax.numpy as jnp, xentjax
@@ -68,60 +102,90 @@ def dice_loss(
             f"`logits` of shape {logits.shape} needs the batch on axis 0 and at least one channel "
             f"on another, but `axis` is {axis}. For a single image, pass `logits[None]`."
         )
-    if_same = "of a softmax, convert them to ids; for one channel, pass `logits[..., None]`"
-    labels = check_label_shape(labels, logits.shape, axis, if_same)
-    pixels = Examples.check(labels.shape, where, None, reduction, per_class=False)
-    pixels, labels = pixels.check_labels(labels, ignore_index, max(channels, 2))
+    pixels, labels = check_masks(
+        labels, logits.shape, axis, sigmoid, where, ignore_index, reduction
+    )
     softmax = Softmax.check(logits.shape, axis, class_weights=class_weights)
-    smooth = arguments.check_number("smooth", smooth)
-    return _dice_loss(logits, labels, pixels, softmax, smooth, include_background or channels == 1)
+    dice = _Dice(
+        arguments.check_number("smooth", smooth),
+        _check_error_weights(false_negative_weight, false_positive_weight),
+        first_class=0 if include_background or channels == 1 else 1,
+        sigmoid=bool(sigmoid) or channels == 1,
+        batch=bool(batch),
+        per_class=bool(per_class),
+    )
+    return _dice_loss(logits, labels, pixels, softmax, dice)
+
+
+def _check_error_weights(missed: ArrayLike, extra: ArrayLike) -> tuple[Checked, Checked] | None:
+    weights = (
+        arguments.check_number("false_negative_weight", missed),
+        arguments.check_number("false_positive_weight", extra),
+    )
+    return None if all(isinstance(w, float) and w == 0.5 for w in weights) else weights
 
 
 @marks.marked(marks.LOSS)
 @compiled
 def _dice_loss(
-    logits: jax.Array, labels: jax.Array, pixels: Examples, softmax: Softmax, *options: ArrayLike
+    logits: jax.Array, labels: jax.Array, pixels: Examples, softmax: Softmax, dice: _Dice
 ) -> jax.Array:
-    spec = pixels.result_spec(meshes.spec_of(logits)[:1])  # one loss for each image
+    spec = [] if dice.batch else pixels.result_spec(meshes.spec_of(logits)[:1])  # of the images
     softmax = softmax.sharded_like(logits, softmax.axis)
-    return meshes.left_to_compiler(_reduced, spec, logits, labels, pixels, softmax, *options)
+    return meshes.left_to_compiler(_reduced, spec, logits, labels, pixels, softmax, dice)
 
 
 def _reduced(
-    logits: jax.Array,
-    labels: jax.Array,
-    pixels: Examples,
-    softmax: Softmax,
-    smooth: jax.Array,
-    include_background: jax.Array,
+    logits: jax.Array, labels: jax.Array, pixels: Examples, softmax: Softmax, dice: _Dice
 ) -> jax.Array:
-    dtype, channels = accumulation_dtype(logits.dtype), logits.shape[softmax.axis]
-    live, over_pixels = pixels.live(labels), tuple(range(1, labels.ndim))
-    recipe = softmax.read(logits, live, labels=labels)
-    overlap, error = overlaps(recipe) if channels > 1 else _sigmoid_overlaps(recipe)
-    per_class = _share(error, 2 * overlap + smooth.astype(dtype))
-
-    weights = ((jnp.arange(channels) > 0) | include_background).astype(dtype)
-    if softmax.class_weights is not None:
-        weights *= softmax.class_weights.astype(dtype)
-    losses = jnp.sum(per_class * weights[None], 1) / jnp.where(weights.any(), weights.sum(), 1)
+    recipe, live = _read(logits, labels, pixels.live(labels), softmax, dice.sigmoid)
+    sums = (sigmoid_overlaps if dice.sigmoid else overlaps)(recipe, dice.error_weights is not None)
+    classes = None if recipe.labels is None else max(logits.shape[softmax.axis], 2)
+    over_pixels = tuple(range(1, labels.ndim))
+    nan_if_bad = driftless_sum(validity(labels, live, classes) - 1, over_pixels)
+    if dice.batch:
+        sums, nan_if_bad = jax.tree.map(lambda v: driftless_sum(v, (0,))[None], (sums, nan_if_bad))
     # One bad label makes its image's loss NaN.
-    nan_if_bad = validity(labels, live, max(channels, 2)) - 1
-    losses *= 1 + driftless_sum(nan_if_bad, over_pixels).astype(dtype)
+    losses = _formula(sums, dice) * (1 + nan_if_bad[:, None].astype(recipe.dtype))
+    losses = _over_classes(losses, softmax.class_weights, dice)
+    if dice.batch:
+        return losses[0]
 
-    has_pixels = (
-        None if live is None else jnp.any(jnp.broadcast_to(live, labels.shape), over_pixels)
-    )
-    return Examples(None, None, pixels.reduction).reduce(losses, has_pixels)
+    has_pixels = None if live is None else jnp.broadcast_to(live, labels.shape).any(over_pixels)
+    reduce = functools.partial(Examples(None, None, pixels.reduction).reduce, live=has_pixels)
+    return (jax.vmap(reduce, -1, -1) if dice.per_class else reduce)(losses)
 
 
-@functools.partial(jax.checkpoint, prevent_cse=False)
-def _sigmoid_overlaps(logits: Logits) -> tuple[jax.Array, jax.Array]:
-    """As `overlaps`, for one channel."""
-    is_foreground = logits.replace(ids=logits.ids + 1).is_label()  # the channel is class 1
-    p, not_p = sigmoids(logits.scores())
-    overlap = sum_over_pixels(keep(is_foreground, p), logits)
-    return overlap, sum_over_pixels(jnp.where(is_foreground, not_p, p), logits)
+def _read(
+    logits: jax.Array, labels: jax.Array, live: jax.Array | None, softmax: Softmax, sigmoid: bool
+) -> tuple[Logits, jax.Array | None]:
+    """The recipe for the scores and the truth, and which entries of `labels` count."""
+    if labels.ndim < logits.ndim:
+        is_binary = logits.shape[softmax.axis] == 1  # the one channel is class 1
+        recipe = softmax.read(logits, live, labels=labels)
+        return recipe.replace(ids=recipe.ids + 1) if is_binary else recipe, live
+    if sigmoid:
+        return softmax.read(logits, None, targets=labels).replace(live=live), live
+    recipe = softmax.read(logits, None if live is None else live.all(softmax.axis), targets=labels)
+    return recipe, recipe.live
+
+
+def _formula(sums: Sums, dice: _Dice) -> jax.Array:
+    hit, error = sums[:2]
+    if dice.error_weights is not None:
+        of_missed, of_extra = (2 * weight.astype(hit.dtype) for weight in dice.error_weights)
+        error = of_missed * sums[1] + of_extra * sums[2]
+    return _share(error, 2 * hit + dice.smooth.astype(hit.dtype))
+
+
+def _over_classes(losses: jax.Array, class_weights: jax.Array | None, dice: _Dice) -> jax.Array:
+    """The weighted losses of the included classes, or their average."""
+    weights = (jnp.arange(losses.shape[1]) >= dice.first_class).astype(losses.dtype)
+    if class_weights is not None:
+        weights *= class_weights.astype(losses.dtype)
+    if dice.per_class:
+        return (losses * weights[None])[:, dice.first_class :]
+    return jnp.sum(losses * weights[None], 1) / jnp.where(weights.any(), weights.sum(), 1)
 
 
 def _share(a: jax.Array, b: jax.Array) -> jax.Array:

@@ -1,9 +1,15 @@
-"""Both tails of the sigmoid."""
+"""Both tails of the sigmoid, and what the losses make of them."""
 
+import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+
+from xentjax._softmax.logits import Logits
+from xentjax._softmax.overlaps import Sums, sums_of
+from xentjax._softmax.tangents import Moving, linearized, moving_fields
+from xentjax._xla import prevent
 
 
 def sigmoids(x: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -25,6 +31,29 @@ def _sigmoid_losses_jvp(primals: tuple[jax.Array], tangents: tuple[jax.Array]) -
     (x,), (dx,) = primals, tangents
     yes, no = sigmoids(x)
     return sigmoid_losses(x), (-no * dx, yes * dx)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def sigmoid_overlaps(logits: Logits, apart: bool) -> Sums:
+    """As `overlaps`, with a sigmoid for each channel. Each sum takes a pass, and stores nothing."""
+    sums = []
+    for index in range(3 if apart else 2):
+        logits = prevent.shared_work(logits)
+        sums.append(_plain_overlaps(logits, apart)[index])
+    return sums
+
+
+@functools.partial(sigmoid_overlaps.defjvp, symbolic_zeros=True)
+def _sigmoid_overlaps_jvp(apart: bool, primals: tuple[Logits], tangents: tuple[Logits]) -> Any:
+    @functools.partial(jax.checkpoint, prevent_cse=False)
+    def tangent(logits: Logits, moving: Moving) -> Sums:
+        return linearized(functools.partial(_plain_overlaps, apart=apart), [logits], [moving])[1]
+
+    return sigmoid_overlaps(*primals, apart), tangent(*primals, moving_fields(*tangents))
+
+
+def _plain_overlaps(logits: Logits, apart: bool) -> Sums:
+    return sums_of(logits, *sigmoids(logits.scores()), apart)
 
 
 def _decay(x: jax.Array) -> jax.Array:

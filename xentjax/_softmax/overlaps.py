@@ -1,6 +1,11 @@
-"""How a softmax overlaps with the labels, summed over each image's pixels."""
+"""How predictions `p` overlap with the truth `t`, summed over each image's pixels.
 
-from typing import Any
+The sums are `hit = Σ p·t`, `missed = Σ (1 − p)·t` and `extra = Σ p·(1 − t)`, each
+`[batch, classes]`. Unless they are asked for `apart`, the last two come as one, which saves a pass.
+"""
+
+import functools
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -11,65 +16,101 @@ from xentjax._softmax.linear_map import linear_map
 from xentjax._softmax.logits import Logits
 from xentjax._softmax.passes import sum_over_classes, sweep
 from xentjax._softmax.statistics import Statistics, statistics
+from xentjax._softmax.tangents import moving_fields
 from xentjax._xla import prevent
 from xentjax._xla.sums import driftless_sum
 
-Pair = tuple[jax.Array, jax.Array]
+Sums: TypeAlias = list[jax.Array]
 
 
-def overlaps(logits: Logits) -> Pair:
-    """`Σ p × truth` and `Σ |p − truth|` over the pixels, each `[batch, classes]`."""
-    return _overlaps(*varying_like((logits, statistics(logits)), logits))
+def overlaps(logits: Logits, apart: bool) -> Sums:
+    """The sums for a softmax."""
+    stats = statistics(logits.replace(targets=None))
+    return _overlaps(apart, *varying_like((logits, stats), logits))
 
 
-def sum_over_pixels(terms: jax.Array, logits: Logits) -> jax.Array:
+def sums_of(logits: Logits, p: jax.Array, not_p: jax.Array, apart: bool) -> Sums:
+    """The sums for any predictions, given `p` and `1 − p`."""
+    return [_sum_over_pixels(_by_truth(logits, *pair), logits) for pair in _terms(p, not_p, apart)]
+
+
+def _terms(p: Any, not_p: Any, apart: bool) -> list[tuple[Any, Any]]:
+    """What a pixel adds to each sum if it is of the class, and if it is not."""
+    return [(p, 0), (not_p, 0), (0, p)] if apart else [(p, 0), (not_p, p)]
+
+
+def _by_truth(logits: Logits, if_true: Any, if_false: Any) -> jax.Array:
+    if logits.targets is None:
+        return jnp.where(logits.is_label(), if_true, if_false)
+    t = keep(logits.live, logits.targets.astype(logits.dtype))
+    return t * if_true + (1 - t) * if_false
+
+
+def _sum_over_pixels(terms: jax.Array, logits: Logits) -> jax.Array:
     by_class = jnp.moveaxis(keep(logits.live, terms), logits.axis, 1)
     return driftless_sum(by_class, tuple(range(2, terms.ndim)))
 
 
-@jax.custom_jvp
-def _overlaps(logits: Logits, stats: Statistics) -> Pair:
-    assert stats.label_loss is not None
-    overlap = sum_over_pixels(keep(logits.is_label(), jnp.exp(-stats.label_loss)), logits)
-    logits = prevent.shared_work(logits)
+def _both_sides(logits: Logits, stats: Statistics) -> tuple[jax.Array, jax.Array]:
+    """`p` and `1 − p`, each to full precision."""
     small, lead = stats.probabilities(logits.scores())
-    errors = jnp.where(logits.is_label(), (1 - lead) - small, lead + small)
-    return overlap, sum_over_pixels(errors, logits)
+    return lead + small, (1 - lead) - small
 
 
-@_overlaps.defjvp
-def _overlaps_jvp(primals: tuple[Logits, Statistics], tangents: Any) -> tuple[Pair, Pair]:
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _overlaps(apart: bool, logits: Logits, stats: Statistics) -> Sums:
+    sums = []
+    if stats.label_loss is not None:  # the hits then need no pass over the logits
+        sums.append(_sum_over_pixels(_by_truth(logits, jnp.exp(-stats.label_loss), 0), logits))
+    for index in range(len(sums), 3 if apart else 2):
+        logits = prevent.shared_work(logits)
+        sums.append(sums_of(logits, *_both_sides(logits, stats), apart)[index])
+    return sums
+
+
+@functools.partial(_overlaps.defjvp, symbolic_zeros=True)
+def _overlaps_jvp(apart: bool, primals: tuple[Logits, Statistics], tangents: Any) -> Any:
     # The rule covers the whole softmax, so the statistics' own tangent is not needed.
-    fixed = primals[0], primals[1]._replace(label_loss=None)
-    return _overlaps(*primals), linear_map(_tangent, _gradient, fixed, tangents[0].values)
+    fixed, moving = (primals[0], primals[1]._replace(label_loss=None)), moving_fields(tangents[0])
+    sums, parts = _overlaps(apart, *primals), []
+    if "values" in moving:
+        tangent = functools.partial(_tangent, apart)
+        parts.append(linear_map(tangent, _gradient, fixed, moving["values"]))
+    if "targets" in moving:
+        parts.append(_tangent_of_targets(apart, fixed, moving["targets"]))
+    zeros = jax.tree.map(jnp.zeros_like, sums)
+    return sums, functools.reduce(functools.partial(jax.tree.map, jnp.add), parts or [zeros])
 
 
-def _tangent(fixed: tuple[Logits, Statistics], d_values: jax.Array) -> Pair:
+@functools.partial(jax.checkpoint, prevent_cse=False, static_argnums=0)
+def _tangent_of_targets(apart: bool, fixed: tuple[Logits, Statistics], d_targets: Any) -> Sums:
+    logits, dt = fixed[0], d_targets.astype(fixed[0].dtype)
+    pairs = _terms(*_both_sides(*fixed), apart)
+    return [_sum_over_pixels((if_true - if_false) * dt, logits) for if_true, if_false in pairs]
+
+
+def _tangent(apart: bool, fixed: tuple[Logits, Statistics], d_values: jax.Array) -> Sums:
     logits, stats = fixed
     small, lead = stats.probabilities(logits.scores())
     dz = keep(logits.live, d_values.astype(logits.dtype))
     of_lead, of_small = (jnp.sum(p * dz, logits.axis, keepdims=True) for p in (lead, small))
     dp = (lead + small) * ((dz - of_lead) - of_small)
-    on_label = logits.is_label()
-    return sum_over_pixels(keep(on_label, dp), logits), sum_over_pixels(
-        jnp.where(on_label, -dp, dp), logits
-    )
+    return sums_of(logits, dp, -dp, apart)
 
 
-def _gradient(fixed: tuple[Logits, Statistics], cotangents: tuple[Any, Any]) -> jax.Array:
+def _gradient(fixed: tuple[Logits, Statistics], cotangents: list[Any]) -> jax.Array:
     """The transpose of `_tangent`, with sums over the classes that store nothing."""
     logits, stats = fixed
     pixels = tuple(i for i in range(1, logits.values.ndim) if i != logits.axis)
     like = next(c for c in cotangents if c is not None)
-    overlap, error = (jnp.expand_dims(0 * like if c is None else c, pixels) for c in cotangents)
-    operands = logits, stats, overlap - error, error
+    hit, *errors = (jnp.expand_dims(0 * like if c is None else c, pixels) for c in cotangents)
+    missed, extra = errors[0], errors[-1]
+    operands = logits, stats, hit - missed, extra
 
     def pull(logits: Logits, stats: Statistics, on_label: jax.Array, elsewhere: jax.Array) -> Any:
-        return *stats.probabilities(logits.scores()), jnp.where(
-            logits.is_label(), on_label, elsewhere
-        )
+        return *stats.probabilities(logits.scores()), _by_truth(logits, on_label, elsewhere)
 
-    def terms(*operands: Any) -> Pair:
+    def terms(*operands: Any) -> tuple[jax.Array, jax.Array]:
         small, lead, dp = pull(*operands)
         return lead * dp, small * dp
 

@@ -55,7 +55,7 @@ class UNet(nnx.Module):
 def loss_fn(model: UNet, images: jax.Array, labels: jax.Array) -> jax.Array:
     logits = model(images)
     # Dice takes the batch as one image, because a crop may hold no nucleus at all.
-    dice = xentjax.dice_loss(logits[None], labels[None], reduction="mean")
+    dice = xentjax.dice_loss(logits, labels, batch=True)
     return xentjax.cross_entropy(logits, labels, reduction="mean") + dice
 
 

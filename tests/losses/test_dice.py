@@ -1,0 +1,224 @@
+"""Dice's targets, regions, pooling, classes and Tversky weights, against the plain formula."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import AxisType
+from numpy.testing import assert_allclose, assert_array_equal
+
+import xentjax
+from tests.losses import exact
+from tests.losses.family import slow_but, with_gradient
+
+RNG = np.random.default_rng(0)
+X = 2 * RNG.standard_normal((2, 4, 3), np.float32)
+IDS = np.array([[0, 1, 2, 1], [0, 0, 2, 0]])
+ONE_HOT = np.eye(3, dtype=np.uint8)[IDS]
+SOFT = RNG.dirichlet(np.ones(3), (2, 4)).astype(np.float32)
+REGIONS = RNG.random((2, 4, 3)) < 0.6
+KEPT = np.array([[True, False, True, True], [False] * 4])
+TVERSKY = {"false_positive_weight": 0.25, "false_negative_weight": 1.5}
+
+
+def formula(
+    x,
+    t,
+    *,
+    smooth=1e-5,
+    include_background=True,
+    where=True,
+    class_weights=1,
+    reduction="none",
+    sigmoid=False,
+    batch=False,
+    per_class=False,
+    false_positive_weight=0.5,
+    false_negative_weight=0.5,
+):
+    """The definition in float64, for `[batch, pixels, classes]`."""
+    x = np.float64(x)
+    t = np.float64(t) if np.ndim(t) == 3 else np.eye(x.shape[-1])[t]
+    live = np.broadcast_to(where[..., None] if np.ndim(where) == 2 else where, x.shape)
+    p = 1 / (1 + np.exp(-x)) if sigmoid else np.exp(x) / np.exp(x).sum(-1, keepdims=True)
+    hit, extra, missed = (
+        np.sum(terms, (0, 1) if batch else 1, where=live)
+        for terms in (p * t, p * (1 - t), (1 - p) * t)
+    )
+    error = 2 * false_positive_weight * extra + 2 * false_negative_weight * missed
+    included = slice(0 if include_background else 1, None)
+    weights = (np.ones(x.shape[-1]) * class_weights)[included]
+    losses = (1 - (2 * hit + smooth) / (2 * hit + error + smooth))[..., included] * weights
+    losses = losses if per_class else losses.sum(-1) / weights.sum()
+    if batch or reduction == "none":
+        return losses
+    return losses.sum(0) / (live.any((1, 2)).sum() if reduction == "mean" else 1)
+
+
+def slopes(function, point):
+    point = np.float64(point)
+    nudges = 1e-6 * np.eye(point.size).reshape(-1, *point.shape)
+    return np.reshape(
+        [(function(point + d) - function(point - d)) / 2e-6 for d in nudges], point.shape
+    )
+
+
+def score(losses):
+    """A scalar in which each entry of the result has a weight of its own."""
+    return (losses * np.float32(1 + np.arange(losses.size)).reshape(losses.shape)).sum()
+
+
+CASES = {
+    "soft, all options": (
+        X,
+        SOFT,
+        {"where": KEPT, "per_class": True, "reduction": "mean", "include_background": False}
+        | {"class_weights": np.float32([5, 1, 3]), **TVERSKY},
+    ),
+    "regions, partly labelled": (X, REGIONS, {"sigmoid": True, "where": SOFT > 0.2, "batch": True}),
+    "one-hot": (X, ONE_HOT, {}),
+    "one-hot, where with a class axis": (X, ONE_HOT, {"where": KEPT[..., None], "batch": True}),
+    "ids, Tversky": (X, IDS, {"smooth": 1.0, "reduction": "sum", **TVERSKY}),
+    "ids, pooled by class": (X, IDS, {"batch": True, "per_class": True, "reduction": "mean"}),
+    "ids, sigmoid": (X, IDS, {"sigmoid": True, "per_class": True, "include_background": False}),
+    "one soft channel": (X[..., :1], SOFT[..., :1], {"sigmoid": True, **TVERSKY}),
+}
+
+
+@pytest.mark.parametrize("case", slow_but(list(CASES)[:2], CASES))
+def test_value_and_gradient(case):
+    x, t, options = CASES[case]
+
+    def loss(x):
+        losses = xentjax.dice_loss(x, t, **options)
+        return score(losses), losses
+
+    gradient, losses = jax.jit(jax.grad(loss, has_aux=True))(x)
+    expected = formula(x, t, **options)
+    assert losses.shape == expected.shape
+    assert_allclose(losses, expected, rtol=1e-6, atol=1e-12)
+    assert_allclose(gradient, slopes(lambda x: score(formula(x, t, **options)), x), 1e-5, 1e-7)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("sigmoid", [False, True])
+def test_derivatives_in_the_targets_and_the_weights(sigmoid):
+    def of(loss, t, weight):
+        return score(loss(X, t, where=KEPT, sigmoid=sigmoid, false_negative_weight=weight))
+
+    expected = (
+        slopes(lambda t: of(formula, t, 0.75), SOFT),
+        slopes(lambda weight: of(formula, SOFT, weight), 0.75),
+    )
+    for mode in (jax.jacrev, jax.jacfwd):
+        got = jax.jit(mode(of, (1, 2)), static_argnums=0)(xentjax.dice_loss, SOFT, 0.75)
+        jax.tree.map(lambda a, b: assert_allclose(a, b, rtol=1e-5, atol=1e-7), got, expected)
+
+
+@pytest.mark.slow
+def test_the_hessian_with_soft_targets():
+    x, t = X[:1, :2], SOFT[:1, :2]
+    hessian = jax.jit(jax.hessian(lambda x: xentjax.dice_loss(x, t, **TVERSKY)[0]))(x)
+    along = 1e-3 * np.float64(X[1:, :2])
+    ends = [formula(x + side * along, t, **TVERSKY)[0] for side in (1, 0, -1)]
+    curvature = along.ravel() @ np.reshape(hessian, (6, 6)) @ along.ravel()
+    assert_allclose(curvature, ends[0] - 2 * ends[1] + ends[2], rtol=1e-4)
+
+
+@pytest.mark.slow
+def test_a_confident_prediction_keeps_its_digits_with_one_hot_targets():
+    x, labels = np.float16([20, 0, -3, 18]), [0, 1]
+    value, gradient = with_gradient(xentjax.dice_loss, smooth=0)(
+        np.float32(x).reshape(1, 2, 2), np.eye(2, dtype=bool)[None]
+    )
+    assert_allclose(value, float(exact.dice(exact.numbers(x), labels, 0)), rtol=2e-6)
+    expected = exact.gradient(lambda v: exact.dice(v, labels, 0), exact.numbers(x))
+    assert_allclose(gradient.ravel(), exact.floats(expected), rtol=2e-6)
+
+
+def test_empty_masks_reward_predicting_nothing_unless_the_batch_is_pooled():
+    masks = np.zeros((4, 100), np.float32)
+    masks[0, :50] = 1
+    right, nothing = (12 * masks - 6)[..., None], np.full((4, 100, 1), -30, np.float32)
+    for batch, expected in [(False, [0.7506, 0.25]), (True, [0.00982, 1])]:
+        losses = [
+            xentjax.dice_loss(x, masks, batch=batch, reduction="mean") for x in (right, nothing)
+        ]
+        assert_allclose(losses, expected, rtol=1e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("sigmoid", [False, True])
+def test_ignored_targets_hide_what_their_logits_hold(sigmoid):
+    x, t, live = X.copy(), SOFT.copy(), np.ones(X.shape, bool)
+    x[0, 1, 2], t[0, 1, 2], live[0, 1, 2 if sigmoid else slice(None)] = np.nan, 255, False
+    by_channels_first = with_gradient(xentjax.dice_loss, sigmoid=sigmoid, ignore_index=255, axis=1)
+    value, gradient = by_channels_first(x.swapaxes(1, 2), t.swapaxes(1, 2))
+    assert_allclose(value, formula(X, SOFT, where=live, sigmoid=sigmoid).sum(), rtol=1e-6)
+    assert_array_equal(gradient.swapaxes(1, 2) != 0, live)
+    assert np.isfinite(gradient).all()
+
+
+def test_a_target_out_of_range_raises_or_spoils_its_image():
+    t = SOFT.copy()
+    t[1, 0, 0] = 255
+    with pytest.raises(ValueError, match=r"holds 255.0 at position \[1, 0, 0\]"):
+        xentjax.dice_loss(X, t)
+    assert np.isnan(jax.jit(xentjax.dice_loss)(X, t)).tolist() == [False, True]
+
+
+def test_mistakes_are_named():
+    with pytest.raises(ValueError, match="whole number"):  # one channel keeps its rules
+        xentjax.dice_loss(X[..., :1], SOFT[..., :1])
+    with pytest.raises(ValueError, match="a softmax drops whole pixels"):
+        xentjax.dice_loss(X, SOFT, where=REGIONS)
+    with pytest.warns(UserWarning, match=r"sigmoid=True.*logits\[\.\.\., None\]") as caught:
+        jax.eval_shape(lambda x: xentjax.dice_loss(x, REGIONS), X)
+    assert caught[0].filename == __file__
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("batch", [False, True])
+def test_on_a_mesh(batch):
+    mesh = jax.make_mesh(
+        (2, 3), ("data", "model"), (AxisType.Explicit,) * 2, devices=jax.devices("cpu")[:6]
+    )
+    x, t = jax.device_put((X, SOFT), jax.NamedSharding(mesh, jax.P("data", None, "model")))
+    options = {"batch": batch, "per_class": True, "include_background": False}
+    with jax.set_mesh(mesh):
+        value, gradient = with_gradient(xentjax.dice_loss, **options)(x, t)
+    assert_allclose(value, formula(X, SOFT, **options).sum(), rtol=1e-6)
+    assert_allclose(gradient, slopes(lambda x: formula(x, SOFT, **options).sum(), X), 1e-5, 1e-7)
+
+
+@pytest.mark.parametrize("options", [{}, {"sigmoid": True}])
+def test_nothing_wide_is_kept_between_the_passes(options):
+    def pullback(x):
+        return jax.vjp(lambda x: xentjax.dice_loss(x, ONE_HOT, **options, **TVERSKY), x)[1]
+
+    kept = jax.tree.leaves(jax.eval_shape(pullback, X.astype(jnp.bfloat16)))
+    assert sorted(leaf.dtype.name for leaf in kept if leaf.size >= X.size) == ["bfloat16", "uint8"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("batch", [False, True])
+@pytest.mark.parametrize("background", [False, True])
+@pytest.mark.parametrize(("t", "sigmoid"), [(ONE_HOT, False), (SOFT, False), (REGIONS, True)])
+def test_agrees_with_monai(t, sigmoid, background, batch):
+    losses, torch = pytest.importorskip("monai.losses"), pytest.importorskip("torch")
+    x, t = X.swapaxes(1, 2), t.swapaxes(1, 2)
+    ours = {"axis": 1, "sigmoid": sigmoid, "include_background": background, "batch": batch}
+    theirs = {"softmax": not sigmoid, "sigmoid": sigmoid, "batch": batch}
+    theirs |= {"include_background": background, "reduction": "none"}
+    halved = {"smooth_nr": 5e-6, "smooth_dr": 5e-6}
+    for peer, more in [
+        (losses.DiceLoss(**theirs), {}),
+        (losses.TverskyLoss(**theirs, **halved, alpha=0.25, beta=1.5), TVERSKY),
+    ]:
+        wide = torch.tensor(np.float64(x), requires_grad=True)
+        expected = peer(wide, torch.tensor(np.float64(t)))
+        expected.mean().backward()
+        got = xentjax.dice_loss(x, t, per_class=True, **ours, **more)
+        assert_allclose(got, expected.detach().squeeze(), rtol=1e-6)
+        _, gradient = with_gradient(xentjax.dice_loss, reduction="mean", **ours, **more)(x, t)
+        assert_allclose(gradient, wide.grad, rtol=1e-5, atol=1e-8)
