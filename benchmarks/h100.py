@@ -9,8 +9,8 @@ import dataclasses
 import math
 import os
 import re
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} --xla_gpu_autotune_level=0"
@@ -44,6 +44,40 @@ _TARGET = (
     'device_description_str: "NVIDIA H100 80GB HBM3"'
 )
 _NOT_KERNELS = ("parameter", "constant", "tuple", "get-tuple-element", "bitcast", "opt-barrier")
+_PICKS = ("gather", "slice", "dynamic-slice")
+_UPDATES = {"scatter": 2, "dynamic-update-slice": 1}  # the operand that is written
+_BANDWIDTH, _FLOPS, _LAUNCH = 3e12, 750e12, 3e-6  # bytes and half-precision flops a second; seconds
+
+CUBLAS = {"xla_gpu_enable_triton_gemm": False}  # without autotuning, matmuls would go to Triton
+
+
+class Instruction(NamedTuple):
+    type: str
+    op: str
+    operands: list[str]
+    text: str
+
+    @property
+    def bytes(self) -> int:
+        return _bytes(
+            self.type.split()[0] if "__cublas" in self.text else self.type
+        )  # no workspace
+
+    @property
+    def shape(self) -> list[int]:
+        return [int(n) for n in re.findall(r"\d+", re.findall(r"\[(.*?)\]", self.type)[0])]
+
+    def callee(self, key: str) -> str:
+        return re.findall(key + r"=(%[\w.-]+)", self.text)[0]
+
+
+class Kernel(NamedTuple):
+    runs: int
+    bytes: float
+    flops: int
+
+
+Program = dict[str, Instruction]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,29 +85,27 @@ class Plan:
     temp_bytes: int  # the compiler's own figure, beyond arguments and results
     hlo: str = dataclasses.field(repr=False)
 
+    def kernels(self) -> list[Kernel]:
+        programs = re.findall(r"^(ENTRY|%\S+) [^\n]*\{\n(.*?)^\}", self.hlo, re.M | re.S)
+        return list(_kernels({name: _instructions(text) for name, text in programs}, "ENTRY"))
+
     def moved_bytes(self) -> int:
         """An estimate: each kernel reads each operand once, and writes its results once.
 
-        An operand that a kernel only gathers from counts for what is gathered, and one that
-        it scatters into in place for what is written.
+        An operand that a kernel only picks from counts for what is picked, and one that it updates
+        in place for what is written.
         """
-        if " while(" in self.hlo:
-            raise ValueError("The estimate does not follow loops.")
-        programs = dict(re.findall(r"^(ENTRY|%\S+) [^\n]*\{\n(.*?)^\}", self.hlo, re.M | re.S))
-        entry, moved = _instructions(programs["ENTRY"]), 0
-        for size, op, operands, line in entry.values():
-            if op == "fusion":
-                body = _instructions(programs[re.findall(r"calls=(%[\w.-]+)", line)[0]])
-                for target, op, inputs, _ in body.values():
-                    size -= target - body[inputs[2]][0] if op == "scatter" else 0
-                moved += size + sum(
-                    _read(name, body) for name in body if body[name][1] == "parameter"
-                )
-            elif op not in _NOT_KERNELS:
-                for target, op, inputs, _ in body.values():
-                    size -= target - body[inputs[2]][0] if op == "scatter" else 0
-                moved += size + sum(entry[name][0] for name in operands)
-        return round(moved)
+        return round(sum(kernel.runs * kernel.bytes for kernel in self.kernels()))
+
+    def roofline_seconds(self) -> float:
+        """An estimate: each kernel takes a launch, and the longer of its bytes' and matmuls' time.
+
+        It knows nothing of caches, exponentials or the links between cards.
+        """
+        return sum(
+            kernel.runs * (_LAUNCH + max(kernel.bytes / _BANDWIDTH, kernel.flops / _FLOPS))
+            for kernel in self.kernels()
+        )
 
 
 def devices(count: int = 1) -> list[Any]:
@@ -93,10 +125,41 @@ def plan(function: Callable[..., Any], *arguments: Any, **jit_options: Any) -> P
     return Plan(compiled.memory_analysis().temp_size_in_bytes, compiled.as_text())
 
 
-def _instructions(program: str) -> dict[str, tuple[int, str, list[str], str]]:
-    """Each instruction's bytes, operation, operands and text, by its name."""
+def _instructions(program: str) -> Program:
     found = re.finditer(r"(?:ROOT )?(%\S+) = (.+?) ([a-z][a-z-]*)\(([^)]*)\).*", program)
-    return {m[1]: (_bytes(m[2]), m[3], re.findall(r"%[\w.-]+", m[4]), m[0]) for m in found}
+    return {m[1]: Instruction(m[2], m[3], re.findall(r"%[\w.-]+", m[4]), m[0]) for m in found}
+
+
+def _kernels(programs: dict[str, Program], name: str, runs: int = 1) -> Iterator[Kernel]:
+    program = programs[name]
+    for one in program.values():
+        if one.op == "while":
+            turns = int(re.findall(r'known_trip_count":\{"n":"(\d+)', one.text)[0])
+            yield from _kernels(programs, one.callee("body"), runs * turns)
+        elif one.op == "call":
+            yield from _kernels(programs, one.callee("to_apply"), runs)
+        elif one.op in ("fusion", "fusion-start"):
+            body = programs[one.callee("calls")]
+            moved = next(i.bytes for i in body.values() if i.text.startswith("ROOT"))
+            moved += sum(_read(n, body) for n, i in body.items() if i.op == "parameter")
+            kept = (
+                i.bytes - body[i.operands[_UPDATES[i.op]]].bytes
+                for i in body.values()
+                if i.op in _UPDATES
+            )
+            yield Kernel(runs, moved - sum(kept), sum(_flops(i, body) for i in body.values()))
+        elif one.op not in _NOT_KERNELS and not one.op.endswith("-done"):
+            moved = one.bytes + sum(program[operand].bytes for operand in one.operands)
+            yield Kernel(runs, moved, _flops(one, program))
+
+
+def _flops(one: Instruction, program: Program) -> int:
+    if one.op != "dot" and "__cublas" not in one.text:
+        return 0
+    summed = re.findall(r"\d+", re.findall(r"lhs_contracting_dim\w+\W+?[{[](.*?)[]}]", one.text)[0])
+    return (
+        2 * math.prod(one.shape) * math.prod(program[one.operands[0]].shape[int(i)] for i in summed)
+    )
 
 
 def _bytes(types: str) -> int:
@@ -107,15 +170,13 @@ def _bytes(types: str) -> int:
     )
 
 
-def _read(name: str, body: dict[str, tuple[int, str, list[str], str]]) -> float:
-    size = body[name][0]
-    users = [(user, *body[user]) for user in body if name in body[user][2]]
-    if users and all(
-        op in ("bitcast", "convert") and "ROOT" not in line for _, _, op, _, line in users
-    ):
-        return min(size, sum(_read(user, body) * size / own for user, own, *_ in users))
-    if users and all(
-        op in ("gather", "scatter") and inputs[0] == name for *_, op, inputs, _ in users
-    ):
-        return min(size, sum(gathered for _, gathered, op, *_ in users if op == "gather"))
+def _read(name: str, body: Program) -> float:
+    """The bytes of an array that a fused kernel reads."""
+    size, users = body[name].bytes, {n: i for n, i in body.items() if name in i.operands}
+    if not users:
+        return size
+    if all(i.op in ("bitcast", "convert") and "ROOT" not in i.text for i in users.values()):
+        return min(size, sum(_read(n, body) * size / i.bytes for n, i in users.items()))
+    if all(i.op in (*_PICKS, *_UPDATES) and i.operands[0] == name for i in users.values()):
+        return min(size, sum(i.bytes for i in users.values() if i.op in _PICKS))
     return size

@@ -3,7 +3,6 @@
 from benchmarks import h100  # isort: split
 
 import functools
-import re
 from typing import Any
 
 import jax
@@ -40,40 +39,6 @@ def losses() -> None:
         print(f"| {problem} | {' | '.join(cells)} |", flush=True)
 
 
-def head() -> None:
-    def unfused(hidden: jax.Array, kernel: jax.Array, labels: jax.Array) -> jax.Array:
-        logits = jnp.matmul(hidden, kernel, preferred_element_type=jnp.float32)
-        return optax_loss(logits, labels, axis=-1, reduction="mean")
-
-    print("\n| bfloat16, 2304 × 256,000 | Unfused optax, MiB | xentjax, MiB |\n|---|---|---|")
-    for tokens, grid in [(8192, (1, 1)), (16384, (2, 4))]:
-        mesh = jax.sharding.Mesh(
-            np.reshape(h100.devices(grid[0] * grid[1]), grid), ["tokens", "classes"]
-        )
-        arguments = [
-            Like(shape, dtype, sharding=jax.NamedSharding(mesh, spec))
-            for shape, dtype, spec in [
-                ((tokens, 2304), "bfloat16", jax.P("tokens")),
-                ((2304, 256000), "bfloat16", jax.P(None, "classes")),
-                ((tokens,), "int32", jax.P("tokens")),
-            ]
-        ]
-        fused = functools.partial(xentjax.linear_cross_entropy, reduction="mean")
-        theirs, ours = (
-            h100.plan(jax.value_and_grad(f, (0, 1)), *arguments) for f in (unfused, fused)
-        )
-        assert "all-gather" not in ours.hlo
-        assert matmul_dtypes(ours.hlo) == {"bf16"}
-        cells = " | ".join(f"{plan.temp_bytes / 2**20:,.0f}" for plan in (theirs, ours))
-        print(f"| {tokens} tokens on {grid[0]}×{grid[1]} | {cells} |", flush=True)
-
-
-def matmul_dtypes(hlo: str) -> set[str]:
-    dtypes = dict(re.findall(r"(%\S+) = (\w+)\[", hlo))
-    calls = re.findall(r" dot\((%\S+), (%[\w.-]+)|custom-call\((%\S+), (%[\w.-]+).*cublas", hlo)
-    return {dtypes[name] for call in calls for name in call if name}
-
-
 def skipped_casts() -> None:
     """The harm that `_xla.rounding` prevents: a cast to half precision and back is dropped."""
     x = Like((64,), "float32")
@@ -101,6 +66,10 @@ def everything() -> None:
         lambda x, t, y: xentjax.linear_cross_entropy(
             x[..., :64], t[0], y, chunk_size=128, **extras
         ),
+        lambda x, t, y: (
+            xentjax.cross_entropy(x, y, temperature=0.7, return_statistics=True)[1].entropy
+        ),
+        lambda x, t, y: xentjax.linear_kl_divergence(x[..., :64], t[0], x[..., 64:128], t[1]),
         lambda x, t, y: xentjax.soft_cross_entropy(x, t, **extras),
         lambda x, t, y: xentjax.kl_divergence(
             x, xentjax.logits_from_probabilities(t), temperature=2.0
@@ -157,6 +126,5 @@ def everything() -> None:
 if __name__ == "__main__":
     print(f"Plans of jax {jax.__version__} for an H100. These are not timings.\n")
     losses()
-    head()
     skipped_casts()
     everything()

@@ -118,6 +118,14 @@ def fused_layer() -> float:
     return temporaries(loss, Like((64, 8192), "bfloat16"), Like((8, 64), "bfloat16"))
 
 
+def constants_outside_loops() -> float:
+    """Arrays of a chunk's size that the fused layer's gradient hands to a loop."""
+    loss = functools.partial(xentjax.linear_cross_entropy, chunk_size=128, reduction="mean")
+    arrays = Like((24, 16), "float32"), Like((16, 1024), "float32"), Like((24,), "int32")
+    module = jax.jit(jax.value_and_grad(loss)).trace(*arrays).lower(lowering_platforms=("cuda",))
+    return "".join(re.findall(r"stablehlo.while.*", module.as_text())).count("<24x128xf32>")
+
+
 def loops_on_one_thread() -> float:
     """Loops that XLA marks to run as one serial kernel."""
     loss = functools.partial(xentjax.cross_entropy, axis=1)
@@ -221,6 +229,7 @@ CASES = [
     Case(prevent.shared_work_with_trial, same, guarded_adam, 0.1),
     Case(prevent.hoisted_widening, lambda *both: both, loss_on_a_middle_axis, 0.5, ("0.10",)),
     Case(prevent.hoisted_widening, lambda *both: both, fused_layer, 0.5, ("0.10",)),
+    Case(prevent.hoisted_constants, same, constants_outside_loops, 0),
     Case(prevent.serial_loop, same, loops_on_one_thread, 0, ("0.12",)),
     Case(prevent.joined_reductions, same, mean_of_equal_losses, 8),
     Case(prevent.undone_transpose, same, gradient_over_a_short_axis, 0),

@@ -20,6 +20,7 @@ LOSSES = {
     "binary_cross_entropy": (T,),
     "binary_focal_loss": (T,),
     "linear_cross_entropy": (np.eye(3, dtype=np.float32), Y),
+    "linear_kl_divergence": (np.eye(3, dtype=np.float32), T, np.eye(3, dtype=np.float32)),
 }
 # A good value, and then bad ones.
 VALUES = {

@@ -13,7 +13,9 @@ from xentjax._losses.dice_loss import dice_loss
 from xentjax._losses.focal_loss import focal_loss
 from xentjax._losses.kl_divergence import kl_divergence
 from xentjax._losses.linear_cross_entropy import linear_cross_entropy
+from xentjax._losses.linear_kl_divergence import linear_kl_divergence
 from xentjax._losses.logits_from_probabilities import logits_from_probabilities
+from xentjax._losses.options.statistics import SoftmaxStatistics
 from xentjax._losses.soft_cross_entropy import soft_cross_entropy
 from xentjax._losses.total_weight import total_weight
 from xentjax._monitor.histogram import histogram
@@ -34,6 +36,7 @@ __all__ = [
     "LossScale",
     "Policy",
     "Report",
+    "SoftmaxStatistics",
     "adam",
     "adamw",
     "all_finite",
@@ -53,6 +56,7 @@ __all__ = [
     "keep_if_applied",
     "kl_divergence",
     "linear_cross_entropy",
+    "linear_kl_divergence",
     "load_failure",
     "logits_from_probabilities",
     "precision_report",

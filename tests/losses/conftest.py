@@ -1,6 +1,8 @@
 import jax
 import pytest
 
+from tests.losses.layers import PLANS
+from xentjax._softmax.head.plan import Budget
 from xentjax._softmax.schedules import gpu, table
 
 
@@ -18,3 +20,10 @@ def schedule(request):
         jax.clear_caches()
         yield
     jax.clear_caches()
+
+
+@pytest.fixture
+def plans(monkeypatch):
+    """Makes each limit in `layers.PLANS` choose its schedule."""
+    fastest = Budget.fastest
+    monkeypatch.setattr(Budget, "fastest", lambda self: PLANS.get(self.limit, fastest)(self))

@@ -29,6 +29,7 @@ def with_options(
     label_smoothing=0.0,
     z_loss=0.0,
     softcap=None,
+    temperature=1.0,
     reduction="none",
 ):
     """The reduced loss, and the gradient of its sum, with the classes last."""
@@ -40,6 +41,7 @@ def with_options(
     z, slope = (
         (x, 1) if softcap is None else (softcap * np.tanh(x / softcap), np.cosh(x / softcap) ** -2)
     )
+    z, slope = z / temperature, slope / temperature
     logsumexp = np.logaddexp.reduce(np.where(present, z, -np.inf), -1, keepdims=True)
     p = np.exp(np.where(present, z - logsumexp, -np.inf))
 
@@ -57,6 +59,37 @@ def with_options(
     gradient = p * (mass.sum(-1, keepdims=True) + 2 * z_loss * own_weight * logsumexp) - mass
     losses = (scale * losses)[..., 0]
     return losses if reduction == "none" else losses.sum(), scale * gradient * slope
+
+
+def softmax(logits, class_mask=True, softcap=None, temperature=1.0):
+    """The log-probabilities, the logsumexp, and the slope of the scores in the logits."""
+    x = np.where(class_mask, np.asarray(logits, np.float64), 0)
+    z, slope = (
+        (x, 1) if softcap is None else (softcap * np.tanh(x / softcap), np.cosh(x / softcap) ** -2)
+    )
+    z = np.where(class_mask, z / temperature, -np.inf)
+    logsumexp = np.logaddexp.reduce(z, -1, keepdims=True)
+    return z - logsumexp, logsumexp[..., 0], slope / temperature
+
+
+def statistics(logits, labels, live, **options):
+    """The four statistics, and the gradient of the sum of each float, with the classes last."""
+    log_p, logsumexp, slope = softmax(np.where(live[..., None], logits, 0), **options)
+    p, finite = np.exp(log_p), np.where(log_p == -np.inf, 0, log_p)
+    is_label = np.arange(p.shape[-1]) == labels[..., None]
+    entropy = -(p * finite).sum(-1)
+    values = np.where(is_label, log_p, 0).sum(-1), logsumexp, entropy, log_p.argmax(-1)
+    slopes = is_label - p, p, -p * (finite + entropy[..., None])
+    return [np.where(live, v, 0) for v in values], [live[..., None] * slope * s for s in slopes]
+
+
+def divergence(logits, target_logits, **options):
+    """KL(target ‖ prediction), and its gradients for the two."""
+    (log_p, _, slope), (log_q, *_) = softmax(logits, **options), softmax(target_logits, **options)
+    p, q = np.exp(log_p), np.exp(log_q)
+    ratio = np.where(q > 0, log_q, 0) - np.where(q > 0, log_p, 0)
+    value = (q * ratio).sum(-1)
+    return value, slope * (p - q), slope * q * (ratio - value[..., None])
 
 
 def rounding(dtype):

@@ -1,68 +1,39 @@
 """`linear_cross_entropy` against the unfused loss in float64."""
 
+import itertools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import xentjax
-from tests.losses import reference
+from tests.losses.family import slow_but
+from tests.losses.layers import (
+    AT_ONCE,
+    BY_CLASSES,
+    CLASSES,
+    IN_STEPS,
+    NAMES,
+    assert_matches,
+    distance,
+    every_option,
+    layer,
+    loss_and_gradients,
+    unfused,
+)
 
-CLASSES = 45
+pytestmark = pytest.mark.usefixtures("plans")
 
 
-def layer(leading=(3, 5), width=7, classes=CLASSES, dtype="float32"):
-    rng = np.random.default_rng(0)
-    shapes = (*leading, width), (width, classes), (classes,)
-    arrays = [rng.standard_normal(shape).astype(jnp.dtype(dtype)) for shape in shapes]
-    return arrays, rng.integers(0, classes, leading)
-
-
-def unfused(arrays, labels, **options):
-    """The loss, and the gradients of its sum for hidden, kernel and bias."""
-    hidden, kernel, bias = (np.asarray(array, np.float64) for array in arrays)
-    loss, slope = reference.with_options(hidden @ kernel + bias, labels, **options)
-    rows, slopes = hidden.reshape(-1, len(kernel)), slope.reshape(-1, len(bias))
-    return loss, [slope @ kernel.T, rows.T @ slopes, slopes.sum(0)]
+def on_each_schedule(*quick):
+    return pytest.mark.parametrize("limit", slow_but(quick, NAMES), ids=NAMES.get)
 
 
 def fused(labels, **options):
     return lambda arrays: xentjax.linear_cross_entropy(
         *arrays[:2], labels, bias=arrays[2], **options
     )
-
-
-def loss_and_gradients(function, arrays, cotangent=1.0):
-    def both(arrays):
-        loss, pullback = jax.vjp(function, arrays)
-        return loss, pullback(jnp.full_like(loss, cotangent))[0]
-
-    return jax.jit(both)(arrays)
-
-
-def assert_matches(actual, expected):
-    for got, want in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
-        np.testing.assert_allclose(got, want, rtol=0, atol=3e-6 * np.abs(want).max(initial=0))
-
-
-def distance(got, want):
-    return np.linalg.norm(np.asarray(got, np.float64) - want) / np.linalg.norm(want)
-
-
-def every_option(labels):
-    rng = np.random.default_rng(1)
-    return {
-        "where": rng.random(labels.shape) < 0.8,
-        "class_mask": (rng.random((*labels.shape, CLASSES)) < 0.7)
-        | (np.arange(CLASSES) == labels[..., None]),
-        "ignore_index": int(labels.flat[0]),
-        "weights": rng.random((len(labels), 1)),
-        "class_weights": rng.random(CLASSES),
-        "label_smoothing": 0.1,
-        "z_loss": 0.01,
-        "softcap": 5.0,
-        "reduction": "mean",
-    }
 
 
 @pytest.mark.parametrize(
@@ -75,27 +46,31 @@ def test_any_shape_and_chunk_size(leading, chunk_size, exact_matmuls):
     )
 
 
-def test_every_option(strict, exact_matmuls):
+@on_each_schedule(BY_CLASSES, IN_STEPS)
+def test_every_option(limit, strict, exact_matmuls):
     arrays, labels = layer()
     options = every_option(labels)
-    actual = loss_and_gradients(fused(labels, chunk_size=20, **options), arrays)
+    actual = loss_and_gradients(fused(labels, memory_limit=limit, **options), arrays)
     assert_matches(actual, unfused(arrays, labels, **options))
 
 
-def test_nan_in_a_dropped_token_or_class_reaches_nothing(exact_matmuls):
+@on_each_schedule(AT_ONCE)
+def test_nan_in_a_dropped_token_or_class_reaches_nothing(limit, exact_matmuls):
     arrays, labels = layer()
     labels[0, 1], labels[labels == 2] = -100, 3
     options = {"ignore_index": -100, "class_mask": np.arange(CLASSES) != 2, "reduction": "mean"}
     expected = unfused(arrays, labels, **options)
     arrays[0][0, 1] = arrays[1][:, 2] = arrays[2][2] = np.nan
-    assert_matches(loss_and_gradients(fused(labels, chunk_size=15, **options), arrays), expected)
+    actual = loss_and_gradients(fused(labels, memory_limit=limit, **options), arrays)
+    assert_matches(actual, expected)
 
 
-def test_bfloat16_gradients_are_as_accurate_as_unfused_ones():
+@on_each_schedule(IN_STEPS)
+def test_bfloat16_gradients_are_as_accurate_as_unfused_ones(limit):
     arrays, labels = layer((64,), 16, 2000, "bfloat16")
     arrays[1] /= 4
     _, expected = unfused(arrays, labels, reduction="mean")
-    _, ours = loss_and_gradients(fused(labels, chunk_size=50, reduction="mean"), arrays)
+    _, ours = loss_and_gradients(fused(labels, memory_limit=limit, reduction="mean"), arrays)
     _, theirs = loss_and_gradients(
         lambda a: xentjax.cross_entropy(a[0] @ a[1] + a[2], labels, reduction="mean"), arrays
     )
@@ -104,15 +79,18 @@ def test_bfloat16_gradients_are_as_accurate_as_unfused_ones():
         assert distance(got, want) <= min(distance(peer, want), 2.0**-8)
 
 
-@pytest.mark.parametrize("scale", [2.0**-8, 2.0**20])
-def test_float16_slopes_neither_underflow_nor_overflow(scale):
+@pytest.mark.parametrize(
+    ("scale", "limit"),
+    slow_but([(2.0**-8, IN_STEPS)], itertools.product([2.0**-8, 2.0**20], [BY_CLASSES, IN_STEPS])),
+)
+def test_float16_slopes_neither_underflow_nor_overflow(scale, limit):
     (hidden, kernel, bias), labels = layer((8,), 16, 4000, "float16")
     # The slopes alone, at about scale / 32,000 and scale / 8, are out of float16's range.
     hidden *= np.float16(2.0**12 if scale < 1 else 2.0**-6)
     kernel *= np.float16(2.0**-14 if scale < 1 else 2.0**-6)
     _, expected = unfused([hidden, kernel, bias], labels, reduction="mean")
     _, gradients = loss_and_gradients(
-        fused(labels, reduction="mean"), [hidden, kernel, bias], scale
+        fused(labels, memory_limit=limit, reduction="mean"), [hidden, kernel, bias], scale
     )
     others = ~np.isin(np.arange(4000), labels)
     assert np.isfinite(gradients[1]).all()
@@ -120,10 +98,22 @@ def test_float16_slopes_neither_underflow_nor_overflow(scale):
 
 
 @pytest.mark.slow
-def test_forward_mode_and_hessian_vector_products(x64):
+def test_small_slopes_survive_float16_autocast_in_steps():
+    (hidden, kernel, _), labels = layer((64,), 16, 4000, "float16")
+    arrays = [np.float32(hidden), np.float32(kernel) / 64, np.zeros(4000, np.float32)]
+    loss = fused(labels, memory_limit=IN_STEPS, reduction="mean")
+    mixed = xentjax.autocast(loss, xentjax.Policy.from_name("mixed_float16"))
+    _, gradients = loss_and_gradients(mixed, arrays, 2.0**15)
+    _, expected = unfused(arrays, labels, reduction="mean")
+    others = ~np.isin(np.arange(4000), labels)
+    assert distance(gradients[1][:, others], 2.0**15 * expected[1][:, others]) < 1e-3
+
+
+@on_each_schedule()
+def test_forward_mode_and_hessian_vector_products(limit, x64):
     arrays, labels = layer(dtype="float64")
     options = every_option(labels)
-    loss, step = fused(labels, chunk_size=15, **options), 1e-6
+    loss, step = fused(labels, memory_limit=limit, **options), 1e-6
     direction = [np.cos(7 * array) for array in arrays]
     ahead, behind = (
         unfused([a + s * d for a, d in zip(arrays, direction, strict=True)], labels, **options)
@@ -140,11 +130,15 @@ def test_forward_mode_and_hessian_vector_products(x64):
     )
 
 
-def test_vmap_inside_and_outside_grad(exact_matmuls):
+@pytest.mark.parametrize(
+    "chunks",
+    [{"chunk_size": 15}, pytest.param({"memory_limit": 3 * IN_STEPS}, marks=pytest.mark.slow)],
+)
+def test_vmap_inside_and_outside_grad(chunks, exact_matmuls):
     (hidden, kernel, bias), labels = layer()
 
     def loss(kernel, hidden, labels):
-        return xentjax.linear_cross_entropy(hidden, kernel, labels, chunk_size=15, reduction="sum")
+        return xentjax.linear_cross_entropy(hidden, kernel, labels, reduction="sum", **chunks)
 
     expected = unfused([hidden, kernel, 0 * bias], labels)[1][1]
     outside = jax.jit(jax.vmap(jax.grad(loss), (None, 0, 0)))(kernel, hidden, labels).sum(0)
@@ -171,6 +165,32 @@ def test_half_precision_under_vmap_with_transposed_inputs(dtype):
     assert distance(gradients[1].T, expected) < jnp.finfo(dtype).eps
 
 
+@pytest.mark.slow
+def test_the_options_are_differentiable_in_steps(x64):
+    arrays, labels = layer(dtype="float64")
+    every, step = every_option(labels) | {"reduction": "sum"}, 1e-6
+    names = "weights", "class_weights", "label_smoothing", "z_loss", "softcap", "temperature"
+    options = {name: every.pop(name) for name in names}
+    actual = jax.jit(
+        jax.grad(lambda o: fused(labels, memory_limit=IN_STEPS, **every, **o)(arrays))
+    )(options)
+    for name, value in options.items():
+        ahead, behind = (
+            unfused(arrays, labels, **every, **options | {name: value + s})[0]
+            for s in (step, -step)
+        )
+        np.testing.assert_allclose(actual[name].sum(), (ahead - behind) / (2 * step), rtol=1e-6)
+
+
+def test_a_symbolic_number_of_tokens():
+    (tokens,) = jax.export.symbolic_shape("tokens")
+    arrays = [((tokens, 7), "float32"), ((7, CLASSES), "float32"), ((tokens,), "int32")]
+    arrays = [jax.ShapeDtypeStruct(*array) for array in arrays]
+    assert jax.eval_shape(xentjax.linear_cross_entropy, *arrays).shape == (tokens,)
+    with pytest.raises(ValueError, match="symbolic number of tokens"):
+        jax.eval_shape(lambda *a: xentjax.linear_cross_entropy(*a, memory_limit=2**30), *arrays)
+
+
 def test_mixed_dtypes_keep_their_own_gradients(exact_matmuls):
     (hidden, kernel, bias), labels = layer()
     arrays = [hidden.astype(jnp.bfloat16), kernel, bias]
@@ -186,6 +206,10 @@ def test_mixed_dtypes_keep_their_own_gradients(exact_matmuls):
         ({"kernel": np.zeros((CLASSES, 7))}, r"\(3, 5, 7\).*\(45, 7\).*kernel\.T"),
         ({"bias": np.zeros(7)}, r"`bias` has shape \(7,\).*\(45,\)"),
         ({"chunk_size": 0}, "`chunk_size` must be a positive"),
+        ({"chunk_size": 8, "memory_limit": 2**30}, "both given"),
+        ({"memory_limit": "4GiB"}, "`memory_limit` must be a positive Python number of bytes"),
+        ({"memory_limit": 4}, r"is 4 bytes.*\(3, 5, 45\) need at least \d+"),
+        ({"temperature": 0}, r"`temperature` must be in \(0, inf\)"),
         ({"labels": np.full((3, 5), CLASSES)}, r"holds 45 .*\[0, 44\]"),
     ],
 )

@@ -13,19 +13,9 @@ from jax.sharding import PartitionSpec as P
 import xentjax
 from tests.losses import reference
 from tests.losses.family import LOSSES, batch, slow_but
-from tests.losses.test_linear import assert_matches, layer, unfused
+from tests.losses.layers import BY_CLASSES, IN_STEPS, assert_matches, layer, mesh_of, put, unfused
 
 OPTIONS = {"ignore_index": 3, "label_smoothing": 0.1, "z_loss": 0.01, "reduction": "mean"}
-
-
-def mesh_of(kind):
-    return jax.make_mesh(
-        (2, 4), ("data", "model"), axis_types=(kind, kind), devices=jax.devices("cpu")
-    )
-
-
-def put(mesh, array, *spec):
-    return jax.device_put(array, NamedSharding(mesh, P(*spec)))
 
 
 def run_without_gathering(function, *arguments, **jit_options):
@@ -167,13 +157,19 @@ def test_in_shardings_hide_the_mesh(shape, spec, monkeypatch):
     assert_matches(actual, reference.with_options(logits, labels, reduction="mean"))
 
 
-@pytest.mark.parametrize("kind", slow_but([AxisType.Auto], [AxisType.Auto, AxisType.Explicit]))
-def test_a_sharded_kernel_is_not_gathered(kind, exact_matmuls):
-    mesh, (arrays, labels) = mesh_of(kind), layer((4, 5), classes=200)
+@pytest.mark.parametrize(
+    ("kind", "limit"),
+    slow_but(
+        [(AxisType.Auto, IN_STEPS)],
+        [(AxisType.Auto, IN_STEPS), (AxisType.Auto, BY_CLASSES), (AxisType.Explicit, None)],
+    ),
+)
+def test_a_sharded_kernel_is_not_gathered(kind, limit, plans, exact_matmuls):
+    mesh, (arrays, labels) = mesh_of(kind), layer((40,), classes=200)
 
     def loss(arrays, labels):
         return xentjax.linear_cross_entropy(
-            *arrays[:2], labels, bias=arrays[2], chunk_size=80, **OPTIONS
+            *arrays[:2], labels, bias=arrays[2], memory_limit=limit, **OPTIONS
         )
 
     sharded = [
@@ -187,11 +183,11 @@ def test_a_sharded_kernel_is_not_gathered(kind, exact_matmuls):
 
 
 @pytest.mark.parametrize("check_vma", slow_but([True], [True, False]))
-@pytest.mark.parametrize("fuse", [False, True])
-def test_class_axis_name(fuse, check_vma, exact_matmuls):
-    arrays, labels = layer((4, 5), classes=48)
-    class_weights, class_mask = np.linspace(1, 2, 48, dtype=np.float32), np.arange(48) >= 12
-    labels = np.maximum(labels, 12)  # so one device holds dropped classes alone
+@pytest.mark.parametrize("limit", slow_but([None, IN_STEPS], [None, IN_STEPS, BY_CLASSES]))
+def test_class_axis_name(limit, check_vma, plans, exact_matmuls):
+    arrays, labels = layer((4, 5), classes=4 * 23)
+    class_weights, class_mask = np.linspace(1, 2, 92, dtype=np.float32), np.arange(92) >= 23
+    labels = np.maximum(labels, 23)  # so one device holds dropped classes alone
 
     @functools.partial(
         jax.shard_map,
@@ -206,9 +202,9 @@ def test_class_axis_name(fuse, check_vma, exact_matmuls):
             OPTIONS | {"reduction": "sum", "class_axis_name": "model"},
         )
         options |= {"class_weights": class_weights, "class_mask": class_mask}
-        if fuse:
+        if limit:
             local = xentjax.linear_cross_entropy(
-                hidden, kernel, labels, bias=bias, chunk_size=10, **options
+                hidden, kernel, labels, bias=bias, memory_limit=limit, **options
             )
         else:
             local = xentjax.cross_entropy(hidden @ kernel + bias, labels, **options)
@@ -234,6 +230,20 @@ def test_helpers_on_a_mesh(kind):
         put(mesh, np.full(8, 0.75, np.float32), "data"), binary=True
     )
     np.testing.assert_allclose(logits, np.log(3), rtol=1e-6)
+
+
+@pytest.mark.slow
+def test_one_layer_with_other_weights_on_each_device(plans, exact_matmuls):
+    (arrays, labels), weights = layer((5,)), np.arange(10, dtype=np.float32)
+
+    @jax.shard_map(mesh=mesh_of(AxisType.Auto), in_specs=(P(), P("data")), out_specs=P())
+    def loss(arrays, weights):
+        options = {"weights": weights, "reduction": "sum", "memory_limit": IN_STEPS}
+        local = xentjax.linear_cross_entropy(*arrays[:2], labels, bias=arrays[2], **options)
+        return jax.lax.psum(local, "data")
+
+    expected = unfused(arrays, labels, weights=weights[:5] + weights[5:], reduction="sum")
+    assert_matches(jax.jit(jax.value_and_grad(loss))(arrays, weights), expected)
 
 
 def test_class_axis_name_outside_shard_map():

@@ -1,38 +1,141 @@
-"""The fused layer's temporary memory, as the CPU's compiler plans it."""
+"""The fused layer's temporary memory and matmuls, as the CPU's compiler plans them."""
+
+import functools
+import re
 
 import jax
 import pytest
+from jax.extend.core import jaxprs_in_params
+from jax.interpreters import partial_eval
 
 import xentjax
 
-TOKENS, WIDTH, CHUNK = 512, 64, 256
+MIB = 2**20
+CPU = jax.NamedSharding(jax.sharding.Mesh(jax.devices("cpu")[:1], ["one"]), jax.P())
 
 
-def temporaries(function, classes, dtype):
-    cpu = jax.sharding.SingleDeviceSharding(jax.devices("cpu")[0])
-    shapes = [((TOKENS, WIDTH), dtype), ((WIDTH, classes), dtype), ((TOKENS,), "int32")]
-    arguments = [jax.ShapeDtypeStruct(*shape, sharding=cpu) for shape in shapes]
+def layer(tokens, width, classes, dtype="float32"):
+    shapes = [((*tokens, width), dtype), ((width, classes), dtype), (tokens, "int32")]
+    return [jax.ShapeDtypeStruct(*shape, sharding=CPU) for shape in shapes]
+
+
+def temporaries(function, *arguments):
     return jax.jit(function).lower(*arguments).compile().memory_analysis().temp_size_in_bytes
 
 
-def loss(hidden, kernel, labels):
-    return xentjax.linear_cross_entropy(hidden, kernel, labels, chunk_size=CHUNK, reduction="mean")
+def matmuls(function, *arguments):
+    """The products of the logits' size that are left in the program, a loop's counted once."""
+
+    def count(jaxpr):
+        inner = (j for eqn in jaxpr.eqns for j in jaxprs_in_params(eqn.params))
+        return sum(eqn.primitive.name == "dot_general" for eqn in jaxpr.eqns) + sum(
+            map(count, inner)
+        )
+
+    jaxpr = jax.make_jaxpr(function)(*arguments).jaxpr
+    return count(partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[0])
 
 
-def forward_mode(hidden, kernel, labels):
-    return jax.jvp(lambda h, k: loss(h, k, labels), (hidden, kernel), (hidden, kernel))
+def mean(**options):
+    return functools.partial(xentjax.linear_cross_entropy, reduction="mean", **options)
+
+
+def gradients(loss, **options):
+    return jax.value_and_grad(loss, (0, 1), **options)
+
+
+def forward_mode(loss):
+    return lambda h, k, labels: jax.jvp(lambda h, k: loss(h, k, labels), (h, k), (h, k))
 
 
 @pytest.mark.parametrize(
-    ("function", "dtype"),
+    ("derivative", "dtype"),
     [
-        (jax.value_and_grad(loss, (0, 1)), "float32"),
-        (jax.value_and_grad(loss, (0, 1)), "bfloat16"),
-        (forward_mode, "float32"),
+        (gradients, "bfloat16"),
+        pytest.param(gradients, "float32", marks=pytest.mark.slow),
+        pytest.param(forward_mode, "float32", marks=pytest.mark.slow),
     ],
-    ids=["float32", "bfloat16", "forward mode"],
 )
-def test_a_few_chunks_whatever_the_number_of_classes(function, dtype):
-    classes = 50_257  # all logits would take 196 chunks, and a copy of the kernel 24
-    chunk, hidden, bias_and_ids = 4 * TOKENS * CHUNK, 4 * TOKENS * WIDTH, 8 * classes
-    assert temporaries(function, classes, dtype) < 5 * chunk + 3 * hidden + bias_and_ids
+def test_a_few_chunks_whatever_the_number_of_classes(derivative, dtype):
+    tokens, width, classes, size = 512, 64, 50_257, 256
+    chunk, hidden, bias_and_ids = 4 * tokens * size, 4 * tokens * width, 8 * classes
+    used = temporaries(derivative(mean(chunk_size=size)), *layer((tokens,), width, classes, dtype))
+    assert used < 5 * chunk + 3 * hidden + bias_and_ids  # all the logits are 196 chunks
+
+
+@pytest.mark.parametrize(
+    ("dtype", "limit"),
+    [
+        ("float32", 120),
+        *(
+            pytest.param(*case, marks=pytest.mark.slow)
+            for case in [("float16", 120), ("bfloat16", 800)]
+        ),
+    ],
+)
+def test_the_limit_holds(dtype, limit):
+    loss = mean(memory_limit=limit * MIB, return_statistics=True, softcap=30.0, label_smoothing=0.1)
+    used = temporaries(gradients(loss, has_aux=True), *layer((4099,), 256, 10_007, dtype))
+    assert used <= limit * MIB
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("distil", [False, True])
+def test_the_least_that_the_error_names_will_do(distil):
+    def run(limit):
+        hidden, kernel, labels = layer((4096,), 256, 10_007, "bfloat16")
+        if not distil:
+            return temporaries(gradients(mean(memory_limit=limit)), hidden, kernel, labels)
+        loss = functools.partial(xentjax.linear_kl_divergence, reduction="sum", memory_limit=limit)
+        return temporaries(jax.value_and_grad(loss, range(4)), hidden, kernel, hidden, kernel)
+
+    with pytest.raises(ValueError, match="at least") as refusal:
+        run(MIB)
+    least = int(re.findall(r"at least (\d+)", str(refusal.value))[0])
+    assert least / 4 < run(least) <= least
+
+
+@pytest.mark.slow
+def test_the_calls_under_vmap_share_the_default_limit():
+    def used(one):
+        def loss(*arrays):
+            return jax.vmap(one, (0, None, 0))(*arrays).mean()
+
+        return temporaries(gradients(loss), *layer((32, 256), 16, 32_768))
+
+    # One sequence's logits fit the limit, and all of them take 1 GiB.
+    assert used(mean()) <= max(256 * MIB, used(mean(chunk_size=1024)))
+
+
+def with_entropy(hidden, kernel, labels):
+    loss, stats = mean(memory_limit=256 * MIB, return_statistics=True)(hidden, kernel, labels)
+    return loss - stats.entropy.mean()
+
+
+def distilled(hidden, kernel, _):
+    teacher = jax.lax.stop_gradient((hidden, kernel))
+    return xentjax.linear_kl_divergence(hidden, kernel, *teacher, memory_limit=256 * MIB).sum()
+
+
+MATMULS = {
+    "in steps": (gradients(mean(memory_limit=256 * MIB)), 3),
+    "with statistics": (
+        gradients(mean(memory_limit=256 * MIB, return_statistics=True), has_aux=True),
+        3,
+    ),
+    "frozen kernel": (jax.value_and_grad(mean(memory_limit=256 * MIB)), 2),
+    "differentiated statistics": (gradients(with_entropy), 4),
+    "checkpoint": (gradients(jax.checkpoint(mean(memory_limit=256 * MIB))), 4),
+    "at once": (
+        gradients(lambda *a: xentjax.linear_cross_entropy(*a, memory_limit=2**32).sum()),
+        3,
+    ),
+    "by classes": (gradients(mean(chunk_size=1024)), 4),
+    "frozen teacher": (gradients(distilled), 6),
+}
+
+
+@pytest.mark.parametrize("name", MATMULS)
+def test_the_number_of_matmuls(name):
+    function, expected = MATMULS[name]
+    assert matmuls(function, *layer((4096,), 256, 16_384)) == expected

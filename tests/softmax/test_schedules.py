@@ -13,6 +13,7 @@ from numpy.testing import assert_allclose
 
 from xentjax._softmax.logits import UNIFORM_WEIGHT, Logits, along
 from xentjax._softmax.schedules import reference, table
+from xentjax._softmax.summary import priority
 
 
 def cases(sizes):
@@ -43,7 +44,9 @@ def logits_with_everything(classes, axis):
     return Logits(
         ids=along(np.arange(classes, dtype=np.int32), axis, 3),
         class_weights=along(rng.random(classes, np.float32), axis, 3),
+        softcap=np.float32(100) if classes == 13 else None,
         smoothed=True,
+        described=True,
         axis=axis,
         **{name: np.moveaxis(array, -1, axis) for name, array in arrays.items()},
     )
@@ -53,6 +56,7 @@ def assert_same_summary(actual, expected):
     """An example with a NaN need only have it in `rest`."""
     valid = ~np.isnan(expected.rest)
     assert (np.isnan(actual.rest) != valid).all()
+    np.testing.assert_array_equal(actual.winner[valid], expected.winner[valid])
     assert jax.tree.structure(actual) == jax.tree.structure(expected)
     for got, want in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
         assert got.shape == want.shape
@@ -70,6 +74,8 @@ def expected_summary(classes, axis):
 def test_the_reference_follows_the_definitions(classes, axis):
     logits = logits_with_everything(classes, axis)
     z = np.where(logits.class_mask, np.float64(logits.values), -np.inf)
+    if logits.softcap is not None:
+        z = np.where(np.isinf(z), z, logits.softcap * np.tanh(z / logits.softcap))
     top, present = z.max(axis, keepdims=True), z != -np.inf
     total = functools.partial(np.sum, axis=axis, keepdims=True)
     uniform = UNIFORM_WEIGHT * present
@@ -81,6 +87,8 @@ def test_the_reference_follows_the_definitions(classes, axis):
     expected = actual._replace(
         top=top,
         rest=total(np.exp(z - top)) - 1,
+        depth=total(np.exp(z - top) * np.where(present, top - z, 0)),
+        winner=priority(np.int32(z.argmax(axis, keepdims=True))),
         label=np.take_along_axis(z, logits.labels, axis),
         masses={name: total(w) for name, w in (weights | {"uniform": uniform}).items()},
         spreads={name: total(w * np.where(present, top - z, 0)) for name, w in weights.items()},

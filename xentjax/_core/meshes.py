@@ -1,7 +1,7 @@
 """What a traced array tells about the devices that it is spread over."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -14,20 +14,31 @@ def mesh_of(tree: Any) -> AbstractMesh:
     return next((mesh for mesh in meshes if not mesh.empty), jax.sharding.get_abstract_mesh())
 
 
+def is_on_cpu(tree: Any) -> bool:
+    """Whether the mesh of `tree`, or without one the default device, is a CPU."""
+    device = mesh_of(tree).abstract_device
+    return (jax.default_backend() if device is None else device.device_kind) == "cpu"
+
+
 def spec_of(array: jax.Array) -> list[Any]:
     """The Explicit mesh axes of each array axis."""
     spec = tuple(jax.typeof(array).sharding.spec)
     return [*spec, *[None] * (array.ndim - len(spec))]
 
 
-def left_to_compiler(
-    function: Callable[..., jax.Array], result_spec: Sequence[Any], *args: Any
-) -> jax.Array:
-    """Calls `function` with Explicit mesh axes made Auto, so that it serves both kinds."""
+def left_to_compiler(function: Callable[..., Any], result_spec: Any, *args: Any) -> Any:
+    """Calls `function` with Explicit mesh axes made Auto, so that it serves both kinds.
+
+    `result_spec` is a list as `spec_of` gives, or for a tuple of results a tuple of such lists.
+    """
     mesh = mesh_of(args)
     if not mesh.explicit_axes or mesh.manual_axes:  # JAX cannot transpose `auto_axes` there
         return function(*args)
-    sharding = NamedSharding(mesh, PartitionSpec(*result_spec))
+    sharding = jax.tree.map(
+        lambda spec: NamedSharding(mesh, PartitionSpec(*spec)),
+        result_spec,
+        is_leaf=lambda node: isinstance(node, list),
+    )
     with jax.sharding.use_abstract_mesh(mesh):
         call = jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=sharding)
         return call(*args)

@@ -1,6 +1,7 @@
 """Softmax cross-entropy with one label per example."""
 
 from collections.abc import Hashable
+from typing import Any
 
 import jax
 from jax.typing import ArrayLike
@@ -12,6 +13,7 @@ from xentjax._losses.options.arguments import Data, Reduction
 from xentjax._losses.options.examples import Examples
 from xentjax._losses.options.labels import check_label_shape, poison
 from xentjax._losses.options.softmax import Softmax, count_classes, on_any_mesh
+from xentjax._losses.options.statistics import describe
 from xentjax._softmax.arithmetic import weigh
 from xentjax._softmax.statistics import Statistics, statistics
 
@@ -31,7 +33,9 @@ def cross_entropy(
     softcap: ArrayLike | None = None,
     reduction: Reduction = "none",
     class_axis_name: Hashable | None = None,
-) -> jax.Array:
+    temperature: ArrayLike = 1.0,
+    return_statistics: bool = False,
+) -> Any:
     """Softmax cross-entropy: `−log softmax(logits)[label]`.
 
     Pass the logits in the dtype that the model gives them. They are read in float32 without a
@@ -57,9 +61,13 @@ def cross_entropy(
             every example is dropped.
         class_axis_name: Inside `jax.shard_map`, the mesh axis that the classes are split over.
             `labels` then count over all classes; `class_mask` and `class_weights` are split too.
+        temperature: Divides the logits, in float32 and after `softcap`. A positive scalar.
+        return_statistics: Whether to return each example's `SoftmaxStatistics` too: `log_prob`,
+            `logsumexp`, `entropy` and `prediction`.
 
     Returns:
-        One loss per example, or a scalar. float64 for float64 logits, else float32.
+        One loss per example, or a scalar. float64 for float64 logits, else float32. With
+        `return_statistics`, the pair `(loss, statistics)`.
 
     Raises:
         ValueError: If a shape or an option is wrong, or a label is out of range or fractional. A
@@ -88,6 +96,8 @@ def cross_entropy(
         label_smoothing=label_smoothing,
         z_loss=z_loss,
         softcap=softcap,
+        temperature=temperature,
+        return_statistics=return_statistics,
         axis_name=class_axis_name,
     )
     return _cross_entropy(logits, examples, softmax, labels)
@@ -98,19 +108,22 @@ def cross_entropy(
 @on_any_mesh
 def _cross_entropy(
     logits: jax.Array, examples: Examples, softmax: Softmax, labels: jax.Array
-) -> jax.Array:
+) -> Any:
+    classes = count_classes(logits.shape[softmax.axis], softmax.axis_name)
     live = examples.live(labels)
     stats = statistics(softmax.read(logits, live, labels=labels))
-    return loss_from(stats, examples, softmax, labels, logits.shape[softmax.axis])
+    loss = loss_from(examples, softmax, labels, stats, classes=classes)
+    if not softmax.described:
+        return loss
+    return loss, describe(stats.per_example(softmax.axis), labels, live, classes)
 
 
 def loss_from(
-    stats: Statistics, examples: Examples, softmax: Softmax, labels: jax.Array, classes: int
+    examples: Examples, softmax: Softmax, labels: jax.Array, stats: Statistics, *, classes: int
 ) -> jax.Array:
-    """The formula and the reduction, given the statistics and this device's number of classes."""
+    """The formula and the reduction."""
     live, stats = examples.live(labels), stats.per_example(softmax.axis)
     assert stats.label_loss is not None
     weight = softmax.weight_of(labels, stats.top.dtype)
     losses = softmax.regularize(weigh(weight, stats.label_loss), stats, weight)
-    losses = poison(losses, labels, live, count_classes(classes, softmax.axis_name))
-    return examples.reduce(losses, live, weight)
+    return examples.reduce(poison(losses, labels, live, classes), live, weight)

@@ -16,27 +16,34 @@ from xentjax._softmax.tangents import linearized
 @jax.custom_jvp
 def divergence(student: Logits, teacher: Logits) -> jax.Array:
     of_student, of_teacher = statistics(student), statistics(teacher)
-
-    def terms(student: Logits, teacher: Logits, *tops_and_total: jax.Array) -> jax.Array:
-        student_top, teacher_top, total = tops_and_total
-        z, target = student.scores(), teacher.scores()
-        below = target - teacher_top
-        q = jnp.exp(below) / total
-        term = q * (keep(q != 0, below) - keep(q != 0, z - student_top))
-        return jnp.where(target == -jnp.inf, 0, jnp.where(z == -jnp.inf, jnp.inf, term))
-
     constants = of_student.top, of_teacher.top, 1 + of_teacher.rest
-    expected_gap = sum_over_classes(terms, student, teacher, *constants)
+    return from_gap(
+        sum_over_classes(gap_terms, student, teacher, *constants), of_student, of_teacher
+    )
+
+
+def gap_terms(
+    student: Logits, teacher: Logits, student_top: jax.Array, teacher_top: jax.Array, total: Any = 1
+) -> jax.Array:
+    """`q` times the teacher's score less the student's, each counted from its own top."""
+    z, target = student.scores(), teacher.scores()
+    below = target - teacher_top
+    q = jnp.exp(below) / total
+    term = q * (keep(q != 0, below) - keep(q != 0, z - student_top))
+    return jnp.where(target == -jnp.inf, 0, jnp.where(z == -jnp.inf, jnp.inf, term))
+
+
+def from_gap(expected_gap: jax.Array, of_student: Statistics, of_teacher: Statistics) -> jax.Array:
     return jnp.maximum(expected_gap + (of_student.log_total() - of_teacher.log_total()), 0)
 
 
 @functools.partial(divergence.defjvp, symbolic_zeros=True)
 def _divergence_jvp(primals: tuple[Logits, Logits], tangents: Any) -> tuple[jax.Array, jax.Array]:
     value, both = divergence(*primals), [statistics(logits) for logits in primals]
-    return value, tangent_of(_tangent, primals, tangents, value, *both)
+    return value, tangent_of(divergence_tangent, primals, tangents, value, *both)
 
 
-def _tangent(
+def divergence_tangent(
     primals: tuple[Logits, Logits],
     tangents: Any,
     divergence: jax.Array,

@@ -35,6 +35,7 @@ class Logits:
     targets: jax.Array | None = None
     class_weights: jax.Array | None = None
     smoothed: bool = dataclasses.field(default=False, metadata=_STATIC)
+    described: bool = dataclasses.field(default=False, metadata=_STATIC)  # entropy and prediction
     axis: int = dataclasses.field(default=0, metadata=_STATIC)
     axis_name: Any = dataclasses.field(default=None, metadata=_STATIC)
     # Into how many parts the class axis is sharded, if that is known.
@@ -59,12 +60,14 @@ class Logits:
 
     def _rescale(self, z: jax.Array) -> jax.Array:
         if self.softcap is not None:
-            return self.softcap * _tanh(z / self.softcap)
-        assert self.shift is not None
-        assert self.temperature is not None
-        overflows = jnp.isinf((z - self.shift) / self.temperature)  # which must not drop the class
-        scaled = keep(~overflows, z - self.shift) / self.temperature
-        return jnp.where(overflows, jnp.finfo(z.dtype).min, scaled)
+            z = self.softcap * _tanh(z / self.softcap)
+        if self.temperature is None:
+            return z
+        z = z if self.shift is None else z - self.shift
+        overflows = jnp.isinf(z / self.temperature)  # which must neither drop a class nor give NaN
+        largest = jnp.finfo(z.dtype).max
+        scaled = keep(~overflows, z) / self.temperature
+        return jnp.where(overflows, jnp.where(z > 0, largest, -largest), scaled)
 
     def weightings(self, scores: jax.Array) -> dict[str, jax.Array]:
         """The weights on the classes' log-probabilities that the options call for.

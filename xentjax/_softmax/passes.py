@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from xentjax._core.meshes import possible_shards
 from xentjax._softmax.logits import Logits, view
 from xentjax._softmax.schedules import table
-from xentjax._softmax.summary import Summary, merge_along
+from xentjax._softmax.summary import Summary, along_axis, merge
 from xentjax._softmax.tangents import moving_fields
 
 
@@ -19,7 +19,7 @@ def summarize(logits: Logits) -> Summary:
     summary = table.run(classes, "summarize", lambda job, parts: job(parts, axis), parts)
     if axis == logits.axis:
         return summary
-    return jax.tree.map(lambda v: v.squeeze(logits.axis), merge_along(summary, logits.axis))
+    return jax.tree.map(lambda v: v.squeeze(logits.axis), merge(summary, *along_axis(logits.axis)))
 
 
 def sum_over_classes(terms: Callable[..., Any], logits: Logits, *others: Any) -> Any:

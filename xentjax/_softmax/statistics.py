@@ -11,7 +11,7 @@ from jax import lax
 from xentjax._softmax.arithmetic import keep
 from xentjax._softmax.logits import Logits
 from xentjax._softmax.passes import summarize, tangent_of
-from xentjax._softmax.summary import Summary, merge_across
+from xentjax._softmax.summary import Summary, across_devices, merge
 from xentjax._softmax.tangents import Moving, linearized
 
 
@@ -23,6 +23,8 @@ class Statistics(NamedTuple):
     label_loss: jax.Array | None  # −log p(label)
     masses: dict[str, jax.Array]
     spreads: dict[str, jax.Array]
+    entropy: jax.Array | None
+    winner: jax.Array | None
 
     def per_example(self, axis: int) -> "Statistics":
         """Without the class axis, which has size 1."""
@@ -31,6 +33,9 @@ class Statistics(NamedTuple):
     def log_total(self) -> jax.Array:
         """`log Σ exp(z − top)`."""
         return jnp.log1p(self.rest)
+
+    def logsumexp(self) -> jax.Array:
+        return self.top + self.log_total()
 
     def weighted_loss(self, name: str) -> jax.Array:
         """`−Σ w·log p` for the weighting of that name."""
@@ -67,14 +72,15 @@ def _statistics_jvp(
 def finish(summary: Summary, live: jax.Array | None, axis_name: Any) -> Statistics:
     """The statistics, given the summary of all classes on this device."""
     if axis_name is not None:
-        summary = merge_across(summary, axis_name)
+        summary = merge(summary, *across_devices(axis_name))
     if live is not None:  # whatever a dropped example held, it now has harmless numbers
         harmless = jax.tree.map(lambda v: jnp.where(live, v, 1), summary)
         summary = harmless._replace(top=keep(live, summary.top))
-    top, rest, label, masses, spreads = summary
+    top, rest, label, masses, spreads, depth, winner = summary
     rest += top - top  # NaN if `top` is infinite; a NaN constant would trip `jax_debug_nans`
     label_loss = None if label is None else jnp.abs(top - label) + jnp.log1p(rest)
-    return Statistics(top, rest, label_loss, masses, spreads)
+    entropy = None if depth is None else jnp.log1p(rest) + depth / (1 + rest)
+    return Statistics(top, rest, label_loss, masses, spreads, entropy, winner)
 
 
 def statistics_tangent(
@@ -110,7 +116,11 @@ def statistics_tangent(
         for name in stats.spreads
     }
     d_top, d_rest = total(keep(leads, dz)), total(jnp.where(leads, -rest, e) * dz)
-    return Statistics(d_top, d_rest, d_label_loss, jax.tree.map(total, d_weights), d_spreads)
+    d_masses, d_entropy, d_winner = jax.tree.map(total, d_weights), None, None
+    if stats.entropy is not None:
+        surprise = gap + (stats.log_total() - stats.entropy)  # −log p, less its mean
+        d_entropy, d_winner = total(e / (1 + rest) * surprise * dz), jnp.zeros_like(d_top)
+    return Statistics(d_top, d_rest, d_label_loss, d_masses, d_spreads, d_entropy, d_winner)
 
 
 @jax.custom_jvp

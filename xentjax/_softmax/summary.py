@@ -1,7 +1,7 @@
 """The few numbers per example that a softmax loss needs, and how sets of them merge."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +10,10 @@ from jax import lax
 from xentjax._softmax.arithmetic import weigh
 from xentjax._softmax.logits import Logits
 from xentjax._xla import prevent
+
+_FIRST = 0x7F000000  # the bits of 2¹²⁷
+
+Reducer: TypeAlias = Callable[[jax.Array], jax.Array]
 
 
 class Summary(NamedTuple):
@@ -24,6 +28,8 @@ class Summary(NamedTuple):
     label: jax.Array | None  # the label's score, or 0 if it is not among these classes
     masses: dict[str, jax.Array]  # Σ w, for each weighting w
     spreads: dict[str, jax.Array]  # Σ w·(top − z)
+    depth: jax.Array | None = None  # Σ exp(z − top)·(top − z), for the entropy
+    winner: jax.Array | None = None  # the `priority` of the first class whose score is `top`
 
 
 def of_each_class(logits: Logits) -> Summary:
@@ -31,7 +37,22 @@ def of_each_class(logits: Logits) -> Summary:
     z = logits.scores()
     zeros, masses = jnp.zeros_like(z), logits.weightings(z)
     label = None if logits.labels is None else jnp.where(logits.is_label(), z, 0)
-    return Summary(z, zeros, label, masses, {name: zeros for name in masses if name != "uniform"})
+    parts = Summary(z, zeros, label, masses, {name: zeros for name in masses if name != "uniform"})
+    if not logits.described:
+        return parts
+    return parts._replace(depth=zeros, winner=zeros + priority(logits.ids).astype(z.dtype))
+
+
+def priority(ids: jax.Array) -> jax.Array:
+    """A positive float32 for each class id, which falls as the id rises.
+
+    It is exact for any id, and lets a summary hold floats alone.
+    """
+    return lax.bitcast_convert_type(_FIRST - ids, jnp.float32)
+
+
+def id_of(priority: jax.Array) -> jax.Array:
+    return _FIRST - lax.bitcast_convert_type(priority.astype(jnp.float32), jnp.int32)
 
 
 def nothing(like: Summary) -> Summary:
@@ -47,7 +68,7 @@ def merge_pair(a: Summary, b: Summary) -> Summary:
         return jnp.where(a_leads, x, y), jnp.where(a_leads, y, x)
 
     (top, low), (top_rest, low_rest) = ordered(a.top, b.top), ordered(a.rest, b.rest)
-    gap = _gap(top, low)
+    gap = gap_to(top, low)
     label, masses = jax.tree.map(jnp.add, (a.label, a.masses), (b.label, b.masses))
     spreads = {
         name: a.spreads[name]
@@ -55,7 +76,14 @@ def merge_pair(a: Summary, b: Summary) -> Summary:
         + weigh(ordered(a.masses[name], b.masses[name])[1], gap)
         for name in a.spreads
     }
-    return Summary(top, top_rest + (1 + low_rest) * jnp.exp(-gap), label, masses, spreads)
+    merged = Summary(top, top_rest + (1 + low_rest) * jnp.exp(-gap), label, masses, spreads)
+    if a.depth is None or b.depth is None:
+        return merged
+    top_depth, low_depth = ordered(a.depth, b.depth)
+    return merged._replace(
+        depth=top_depth + _deepened(low_depth, low_rest, gap),
+        winner=jnp.maximum(winner_terms(a, top), winner_terms(b, top)),
+    )
 
 
 def reduce_along(parts: Summary, axis: int) -> Summary:
@@ -63,26 +91,26 @@ def reduce_along(parts: Summary, axis: int) -> Summary:
     return lax.reduce(parts, nothing(parts), prevent.call_in_reduction(merge_pair), [axis])
 
 
-def merge_along(parts: Summary, axis: int) -> Summary:
-    """Merges along `axis`, which is kept, by reductions that XLA can run across devices."""
-    return merge(parts, lambda v: v.max(axis, keepdims=True), lambda v: v.sum(axis, keepdims=True))
+def along_axis(axis: int) -> tuple[Reducer, Reducer]:
+    """For `merge`: reductions that keep `axis`, and that XLA can run across devices."""
+    return lambda v: v.max(axis, keepdims=True), lambda v: v.sum(axis, keepdims=True)
 
 
-def merge_across(part: Summary, axis_name: Any) -> Summary:
-    """Inside `shard_map`, merges the parts of the devices along a mesh axis."""
-    return merge(part, lambda v: lax.pmax(v, axis_name), lambda v: lax.psum(v, axis_name))
+def across_devices(axis_name: Any) -> tuple[Reducer, Reducer]:
+    """For `merge`: reductions over a mesh axis, inside `shard_map`."""
+    return lambda v: lax.pmax(v, axis_name), lambda v: lax.psum(v, axis_name)
 
 
-def merge(
-    parts: Summary,
-    maximum: Callable[[jax.Array], jax.Array],
-    total: Callable[[jax.Array], jax.Array],
-) -> Summary:
-    """Merges the parts that `maximum` and `total` reduce over, which may be on other devices."""
+def merge(parts: Summary, maximum: Reducer, total: Reducer) -> Summary:
+    """Merges the parts that `maximum` and `total` reduce over."""
     top = maximum(lax.stop_gradient(parts.top))
     terms = *rest_terms(parts, top), parts.label, parts.masses, spread_terms(parts, top)
     rest, ties, *others = jax.tree.map(lambda v: total(v.astype(top.dtype)), terms)
-    return Summary(top, rest + (ties - 1), *others)
+    merged = Summary(top, rest + (ties - 1), *others)
+    if parts.depth is None:
+        return merged
+    depth, winner = total(depth_terms(parts, top)), maximum(winner_terms(parts, top))
+    return merged._replace(depth=depth, winner=winner)
 
 
 def rest_terms(parts: Summary, top: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -93,8 +121,20 @@ def rest_terms(parts: Summary, top: jax.Array) -> tuple[jax.Array, jax.Array]:
 
 def spread_terms(parts: Summary, top: jax.Array) -> dict[str, jax.Array]:
     """What each part adds to `spreads` under a common `top`."""
-    gap = _gap(top, parts.top)
+    gap = gap_to(top, parts.top)
     return {name: spread + weigh(parts.masses[name], gap) for name, spread in parts.spreads.items()}
+
+
+def depth_terms(parts: Summary, top: jax.Array) -> jax.Array:
+    """What each part adds to `depth` under a common `top`."""
+    assert parts.depth is not None
+    return _deepened(parts.depth, parts.rest, gap_to(top, parts.top))
+
+
+def winner_terms(parts: Summary, top: jax.Array) -> jax.Array:
+    """Each part's `winner` if it reaches the common `top`, else 0."""
+    assert parts.winner is not None
+    return jnp.where(parts.top == top, parts.winner, 0)
 
 
 def weighted_terms(logits: Logits, top: jax.Array) -> tuple[dict[str, jax.Array], ...]:
@@ -103,5 +143,11 @@ def weighted_terms(logits: Logits, top: jax.Array) -> tuple[dict[str, jax.Array]
     return parts.masses, spread_terms(parts, top)
 
 
-def _gap(top: jax.Array, lower: jax.Array) -> jax.Array:
+def _deepened(depth: jax.Array, rest: jax.Array, gap: jax.Array) -> jax.Array:
+    """A part's `depth` below a top that is higher by `gap`."""
+    share = jnp.exp(-gap)
+    return jnp.where(share == 0, 0, share * (depth + (1 + rest) * gap))
+
+
+def gap_to(top: jax.Array, lower: jax.Array) -> jax.Array:
     return jnp.where(top == lower, 0, top - lower)  # two dropped classes tie, at -inf

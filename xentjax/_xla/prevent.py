@@ -42,6 +42,16 @@ def hoisted_widening(operands: Tree, index: Any) -> tuple[Tree, Array]:
     return lax.optimization_barrier((operands, index))
 
 
+def hoisted_constants(loop: Callable[..., Tree]) -> Callable[..., Tree]:
+    """Under `grad`, JAX lifts a loop's constants out of it, and XLA then stores and reads them.
+
+    Among them are zeros of the logits' size. JAX leaves a loop inside a `custom_jvp` alone.
+    """
+    hidden = jax.custom_jvp(loop)
+    hidden.defjvp(lambda primals, tangents: jax.jvp(loop, primals, tangents))
+    return hidden
+
+
 def serial_loop(index: Array) -> Array:
     """jax 0.12 runs a CPU's loop on one thread, unless it holds an operation such as a sort."""
     return lax.sort(jnp.stack([index, index + 1]))[0]

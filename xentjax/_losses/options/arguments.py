@@ -108,6 +108,16 @@ def check_reduction(reduction: str) -> None:
         raise ValueError(f"`reduction` must be 'none', 'sum' or 'mean', got {reduction!r}.")
 
 
+def check_flag(name: str, value: bool) -> bool:
+    """An option that decides the form of the result."""
+    if not isinstance(value, bool | np.bool_):
+        raise TypeError(
+            f"`{name}` must be True or False, got {value!r}. Under `jax.jit`, fix it with "
+            "`functools.partial` or name it in `static_argnames`."
+        )
+    return bool(value)
+
+
 def check_number(
     name: str,
     value: ArrayLike,

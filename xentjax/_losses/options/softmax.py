@@ -31,6 +31,8 @@ class Softmax:
     label_smoothing: Checked
     z_loss: Checked
     softcap: Checked
+    temperature: Checked
+    described: bool = dataclasses.field(metadata={"static": True})
     axis: int = dataclasses.field(metadata={"static": True})
     axis_name: Any = dataclasses.field(metadata={"static": True})
     shards: int | None = dataclasses.field(default=None, metadata={"static": True})
@@ -46,6 +48,8 @@ class Softmax:
         label_smoothing: ArrayLike = 0.0,
         z_loss: ArrayLike = 0.0,
         softcap: ArrayLike | None = None,
+        temperature: ArrayLike = 1.0,
+        return_statistics: bool = False,
         axis_name: Any = None,
     ) -> Self:
         """Checks the options against the logits' `shape`."""
@@ -55,6 +59,8 @@ class Softmax:
             arguments.check_number("label_smoothing", label_smoothing, at_most=1, off=0),
             arguments.check_number("z_loss", z_loss, off=0),
             None if softcap is None else arguments.check_number("softcap", softcap, positive=True),
+            arguments.check_number("temperature", temperature, positive=True, off=1),
+            arguments.check_flag("return_statistics", return_statistics),
             axis,
             tuple(axis_name) if isinstance(axis_name, list) else axis_name,
         )
@@ -83,10 +89,12 @@ class Softmax:
             live=None if live is None else jnp.expand_dims(live, axis),
             class_mask=self.class_mask,
             softcap=None if self.softcap is None else self.softcap.astype(dtype),
+            temperature=None if self.temperature is None else self.temperature.astype(dtype),
             labels=None if labels is None else jnp.expand_dims(labels.astype(jnp.int32), axis),
             targets=targets,
             class_weights=weights,
             smoothed=self.label_smoothing is not None,
+            described=self.described,
             axis=axis,
             axis_name=self.axis_name,
             shards=self.shards,
@@ -124,7 +132,7 @@ class Softmax:
             losses = weigh(1 - share, losses) + stats.weighted_loss("prior") * (share / classes)
         if self.z_loss is not None:
             factor = self.z_loss.astype(losses.dtype) * (1 if weight is None else weight)
-            losses += weigh(factor, jnp.square(stats.top + stats.log_total()))
+            losses += weigh(factor, jnp.square(stats.logsumexp()))
         return losses
 
 
@@ -141,15 +149,21 @@ def count_classes(local: int, axis_name: Any) -> int:
         ) from None
 
 
-def on_any_mesh(loss: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
+def result_specs(unreduced: list[Any], examples: Examples, softmax: Softmax) -> Any:
+    """The Explicit mesh axes of the loss and, if they are returned, of the statistics."""
+    spec = examples.result_spec(unreduced)
+    return (spec, unreduced) if softmax.described else spec
+
+
+def on_any_mesh(loss: Callable[..., Any]) -> Callable[..., Any]:
     """Lets `loss(logits, examples, softmax, ...)` run on Explicit meshes too."""
 
     @functools.wraps(loss)
-    def wrapped(logits: jax.Array, examples: Examples, softmax: Softmax, *others: Any) -> jax.Array:
+    def wrapped(logits: jax.Array, examples: Examples, softmax: Softmax, *others: Any) -> Any:
         spec = meshes.spec_of(logits)
         del spec[softmax.axis]
         softmax = softmax.sharded_like(logits, softmax.axis)
-        spec = examples.result_spec(spec)
-        return meshes.left_to_compiler(loss, spec, logits, examples, softmax, *others)
+        specs = result_specs(spec, examples, softmax)
+        return meshes.left_to_compiler(loss, specs, logits, examples, softmax, *others)
 
     return wrapped

@@ -1,10 +1,11 @@
-"""The statistics of a head and their derivatives, a chunk of classes at a time.
+"""All tokens against a chunk of classes at a time. The gradient computes the logits again.
 
-Chunking the classes finishes each part of the kernel's gradient in one matmul. Only the far smaller
-gradient of `hidden` is accumulated, in float32.
+Each part of the kernel's gradient is finished in one matmul. Only the far smaller gradient of
+`hidden` is accumulated, so this needs the least memory.
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -12,88 +13,72 @@ import jax.numpy as jnp
 from jax import lax
 
 from xentjax._core.meshes import varying_like
-from xentjax._softmax.head.layer import Change, Head, slice_classes, split_classes
-from xentjax._softmax.linear_map import linear_map
-from xentjax._softmax.logits import Logits
-from xentjax._softmax.passes import summarize
-from xentjax._softmax.statistics import Statistics, finish, statistics_tangent
-from xentjax._softmax.summary import merge_along, merge_pair, nothing
-from xentjax._softmax.tangents import Moving, moving_fields, nonzero
+from xentjax._softmax.head.layer import (
+    Change,
+    Changes,
+    Cotangent,
+    Head,
+    Heads,
+    chunk_gradients,
+    chunk_tangent,
+)
+from xentjax._softmax.head.measures import Measure
+from xentjax._softmax.passes import shards_of
+from xentjax._softmax.summary import along_axis
+from xentjax._xla import prevent
 
 
-@jax.custom_jvp
-def head_statistics(head: Head) -> Statistics:
-    parts = varying_like(head, head).in_shards()
-    like = jax.eval_shape(lambda parts: summarize(parts.chunk(0, 1).logits()), parts)
-    summary = parts.fold(
-        lambda so_far, chunk, *_: merge_pair(so_far, summarize(chunk.logits())),
-        jax.tree.map(lambda v, fill: jnp.full(v.shape, fill), like, nothing(like)),
+def result(measure: Measure, size: int, heads: Heads) -> Any:
+    parts, recipe = _in_shards(varying_like(heads, heads)), heads[0].recipe
+
+    def summarize(chunks: Heads) -> Any:
+        return measure.summarize(*(chunk.logits() for chunk in chunks))
+
+    like = jax.eval_shape(lambda parts: summarize(_chunks(parts, 0, 1)), parts)
+    nothing = jax.tree.map(lambda v, fill: jnp.full(v.shape, fill), like, measure.nothing(like))
+    merged = _fold(
+        parts,
+        size,
+        lambda so_far, chunks, _: measure.merge_pair(so_far, summarize(chunks)),
+        nothing,
     )
-    if parts.is_split:
-        axis = head.recipe.axis
-        summary = jax.tree.map(lambda v: v.squeeze(axis), merge_along(summary, axis))
-    return finish(summary, head.recipe.live, head.recipe.axis_name)
+    if parts[0].is_split:
+        merged = measure.merge(merged, *along_axis(recipe.axis))
+        merged = jax.tree.map(lambda v: v.squeeze(recipe.axis), merged)
+    return measure.finish(merged, recipe.live, recipe.axis_name)
 
 
-@functools.partial(head_statistics.defjvp, symbolic_zeros=True)
-def _head_statistics_jvp(
-    primals: tuple[Head], tangents: tuple[Head]
-) -> tuple[Statistics, Statistics]:
-    (head,), (d_head,), stats = primals, tangents, head_statistics(*primals)
-    d_hidden = None if nonzero(d_head.hidden) is None else d_head.hidden.astype(head.recipe.dtype)
-    change = Change(d_hidden, nonzero(d_head.kernel), moving_fields(d_head.recipe))
-    transposed = functools.partial(_gradient, jax.tree.map(lambda _: True, change))
-    tangent = linear_map(_tangent, transposed, *varying_like(((head, stats), change), head))
-    if head.recipe.axis_name is not None:
-        tangent = lax.psum(tangent, head.recipe.axis_name)
-    return stats, tangent
+def tangent(measure: Measure, size: int, heads: Heads, result: Any, changes: Changes) -> Any:
+    """What the classes on this device add to the tangent of `result`."""
+    parts = _in_shards(heads)
+    d_classes = [(change.kernel, change.recipe) for change in changes]
+    if parts[0].is_split:
+        d_classes = _split(d_classes, parts[0].kernel.shape[1])
 
+    def d_product(chunk: Head, change: Change, d_kernel: jax.Array | None) -> jax.Array | None:
+        factors = [(change.hidden, chunk.kernel), (chunk.hidden, d_kernel)]
+        terms = [chunk.project(a, b) for a, b in factors if a is not None and b is not None]
+        return sum(terms[1:], terms[0]) if terms else None
 
-def _tangent(fixed: tuple[Head, Statistics], change: Change) -> Statistics:
-    parts, stats = fixed[0].in_shards(), fixed[1]
-    d_classes = parts.split((change.kernel, change.recipe))
-
-    @functools.partial(jax.checkpoint, static_argnums=3, prevent_cse=False)
-    def step(so_far: Statistics, chunk: Head, start: Any, size: int) -> Statistics:
-        d_kernel, d_recipe = slice_classes(d_classes, start, size)
-        logits = chunk.logits()
-        products = [(change.hidden, chunk.kernel), (chunk.hidden, d_kernel)]
-        d_product = sum(
-            (chunk.project(a, b) for a, b in products if a is not None and b is not None),
-            start=jnp.zeros_like(logits.values),
+    @functools.partial(jax.checkpoint, prevent_cse=False)
+    def step(so_far: Any, chunks: Heads, start: Any) -> Any:
+        d_kernels, d_recipes = zip(
+            *_slice(d_classes, start, chunks[0].kernel.shape[-1]), strict=True
         )
-        return jax.tree.map(jnp.add, so_far, _chunk_tangent(logits, stats, d_product, d_recipe))
+        d_products = list(map(d_product, chunks, changes, d_kernels))
+        logits = [chunk.logits() for chunk in chunks]
+        part = chunk_tangent(measure, logits, result, d_products, d_recipes)
+        return jax.tree.map(jnp.add, so_far, part)
 
-    return parts.fold(step, jax.tree.map(jnp.zeros_like, stats))
-
-
-def _chunk_tangent(
-    logits: Logits, stats: Statistics, d_product: jax.Array, d_recipe: Moving
-) -> Statistics:
-    d_values = d_product + d_recipe["values"] if "values" in d_recipe else d_product
-    moving = [d_recipe | {"values": d_values}]
-    if logits.values.ndim == stats.top.ndim:
-        return statistics_tangent((logits,), moving, stats)
-    tangent = statistics_tangent((logits,), moving, split_classes(stats, 1))
-    return jax.tree.map(lambda v: v.sum(-2), tangent)
+    return _fold(parts, size, step, jax.tree.map(jnp.zeros_like, result))
 
 
-def _gradient(wanted: Change, fixed: tuple[Head, Statistics], cotangents: Statistics) -> Change:
-    """The transpose of `_tangent`, which writes each chunk of the kernel's gradient in place."""
-    head, stats = fixed
-    parts, hidden_t = head.in_shards(), jnp.moveaxis(head.hidden, -1, 0)
+def gradients(
+    measure: Measure, size: int, heads: Heads, result: Any, cotangent: Cotangent, wanted: Changes
+) -> Changes:
+    """The transpose of `tangent`, which writes each chunk of the kernel's gradient in place."""
 
-    def step(so_far: Change, chunk: Head, start: Any, size: int) -> Change:
-        logits = chunk.logits()
-
-        def used_tangents(d_product: jax.Array, d_recipe: Moving) -> Statistics:
-            tangent = _chunk_tangent(logits, stats, d_product, d_recipe)
-            return jax.tree.map(lambda t, c: None if c is None else t, tangent, cotangents)
-
-        zeros = jnp.zeros_like(logits.values), chunk.zeros(wanted).recipe
-        slope, of_recipe = jax.vjp(used_tangents, *zeros)[1](cotangents)
-        of_hidden, of_kernel = chunk.pull_back(slope, hidden_t)
-
+    def step(so_far: Changes, chunks: Heads, start: Any) -> Changes:
         def write(whole: jax.Array, part: jax.Array) -> jax.Array:
             if whole.ndim == 0:
                 return whole + part
@@ -101,11 +86,74 @@ def _gradient(wanted: Change, fixed: tuple[Head, Statistics], cotangents: Statis
                 whole, part.astype(whole.dtype), start, -1, allow_negative_indices=False
             )
 
-        return Change(
-            None if so_far.hidden is None else so_far.hidden + of_hidden,
-            None if so_far.kernel is None else write(so_far.kernel, of_kernel),
-            jax.tree.map(write, so_far.recipe, of_recipe),
-        )
+        def add(whole: Change, part: Change) -> Change:
+            kernel, recipe = jax.tree.map(write, whole[1:], part[1:])
+            return Change(jax.tree.map(jnp.add, whole.hidden, part.hidden), kernel, recipe)
 
-    gradients = parts.fold(step, parts.zeros(wanted))
-    return jax.tree.map(lambda g, like: g.reshape(like.shape), gradients, head.zeros(wanted))
+        logits = [chunk.logits() for chunk in chunks]
+        parts = chunk_gradients(measure, chunks, logits, result, cotangent, wanted)
+        return tuple(map(add, so_far, parts))
+
+    parts = _in_shards(heads)
+    found = _fold(parts, size, step, tuple(map(Head.zeros, parts, wanted)))
+    shapes = tuple(map(Head.zeros, heads, wanted))
+    return jax.tree.map(lambda gradient, like: gradient.reshape(like.shape), found, shapes)
+
+
+def _fold(parts: Heads, size: int, step: Callable[[Any, Heads, Any], Any], carry: Any) -> Any:
+    """Calls `carry = step(carry, chunks, start)` for each `size` classes, over all the shards."""
+    *shards, classes = parts[0].kernel.shape[1:]
+    size = min(-(-size // shards[0]) if shards else size, classes)
+    count, left_over = divmod(classes, size)
+
+    def visit(carry: Any, start: Any, size: int) -> Any:
+        return step(carry, _chunks(parts, start, size), start)
+
+    carry = varying_like(carry, parts)
+    if left_over:  # first, so that the loop writes straight into the result's buffer
+        carry = visit(carry, count * size, left_over)
+    starts = jnp.arange(count, dtype=jnp.int32) * size
+    return lax.scan(lambda carry, start: (visit(carry, start, size), None), carry, starts)[0]
+
+
+def _chunks(parts: Heads, start: Any, size: int) -> Heads:
+    def chunk(part: Head) -> Head:
+        kernel, index = prevent.hoisted_widening(part.kernel, start)
+        kernel, recipe = _slice((kernel, part.recipe), index, size)
+        return part.replace(kernel=kernel, recipe=recipe).without_dropped_classes()
+
+    return tuple(map(chunk, parts))
+
+
+def _in_shards(heads: Heads) -> Heads:
+    """With the classes as `[shards, classes / shards]`, so that slicing never gathers them."""
+    shards = shards_of(heads[0].recipe, heads)
+
+    def split(head: Head) -> Head:
+        if shards == 1:  # XLA would copy the kernel to give it an axis of size 1
+            return head.replace(recipe=head.recipe.replace(shards=1))
+        kernel, recipe = _split((head.kernel, head.recipe), shards)
+        return head.replace(kernel=kernel, recipe=recipe.replace(axis=head.hidden.ndim, shards=1))
+
+    return tuple(map(split, heads))
+
+
+def _split(tree: Any, shards: int) -> Any:
+    def one(array: jax.Array) -> jax.Array:
+        if array.ndim == 0:
+            return array
+        *leading, classes = array.shape
+        if classes == 1:
+            return array[..., None]
+        return array.reshape(*leading, shards, classes // shards)
+
+    return jax.tree.map(one, tree)
+
+
+def _slice(tree: Any, start: Any, size: int) -> Any:
+    def one(array: jax.Array) -> jax.Array:
+        if array.ndim == 0 or array.shape[-1] == 1:
+            return array
+        return lax.dynamic_slice_in_dim(array, start, size, -1, allow_negative_indices=False)
+
+    return jax.tree.map(one, tree)

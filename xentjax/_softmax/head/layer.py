@@ -1,16 +1,15 @@
-"""An output layer, and the matmuls on one chunk of its classes."""
+"""An output layer, its three matmuls, and the derivatives of one chunk of it."""
 
 import dataclasses
-from collections.abc import Callable
-from typing import Any, NamedTuple, Self
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from xentjax._core.meshes import varying_like
+from xentjax._softmax.head.measures import Measure
 from xentjax._softmax.logits import Logits
-from xentjax._softmax.passes import shards_of
 from xentjax._softmax.tangents import Moving
 from xentjax._xla import prevent
 
@@ -26,46 +25,52 @@ class Change(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Head:
-    hidden: jax.Array  # [..., width]
-    kernel: jax.Array  # [width, classes]
-    recipe: Logits  # for the bias, to which each chunk's product is added
-    chunk_size: int = dataclasses.field(metadata={"static": True})
-    precision: Any = dataclasses.field(metadata={"static": True})
+    """`hidden @ kernel + bias`. Its classes may be split into `[shards, classes / shards]`."""
 
-    def in_shards(self) -> Self:
-        """With the classes as `[shards, classes / shards]`, so that slicing never gathers them."""
-        shards = shards_of(self.recipe, self.kernel)
-        if shards == 1:  # XLA would copy the kernel to give it an axis of size 1
-            return dataclasses.replace(self, recipe=self.recipe.replace(shards=1))
-        recipe = split_classes(self.recipe, shards).replace(axis=self.hidden.ndim, shards=1)
-        size = -(-self.chunk_size // shards)
-        return dataclasses.replace(
-            self, kernel=split_classes(self.kernel, shards), recipe=recipe, chunk_size=size
-        )
+    hidden: jax.Array  # [..., width], in the dtype that the matmuls run in
+    kernel: jax.Array  # [width, classes]
+    recipe: Logits  # for the bias, to which the product is added
+    precision: Any = dataclasses.field(metadata={"static": True})
 
     @property
     def is_split(self) -> bool:
         return self.kernel.ndim == 3
 
-    def split(self, tree: Any) -> Any:
-        """Arrays with classes last, in the shape that `in_shards` gave this head's."""
-        return split_classes(tree, self.kernel.shape[1]) if self.is_split else tree
+    def replace(self, **changes: Any) -> Self:
+        return dataclasses.replace(self, **changes)
 
-    def chunk(self, start: Any, size: int) -> Self:
-        kernel, start = prevent.hoisted_widening(self.kernel, start)
-        kernel, recipe = slice_classes((kernel, self.recipe), start, size)
-        if recipe.class_mask is not None:  # a NaN in a dropped class must not reach `hidden`
-            used = recipe.class_mask.any(tuple(range(self.hidden.ndim - 1)))
-            kernel = jnp.where(used[None], kernel, 0)
-        return dataclasses.replace(self, kernel=kernel, recipe=recipe)
+    def without_dropped_classes(self) -> Self:
+        """With zeros for them in the kernel, where a NaN would reach the gradient of `hidden`."""
+        if self.recipe.class_mask is None:
+            return self
+        used = self.recipe.class_mask.any(tuple(range(self.hidden.ndim - 1)))
+        return self.replace(kernel=jnp.where(used[None], self.kernel, 0))
 
     def logits(self) -> Logits:
-        return self.recipe.replace(
-            values=self.project(self.hidden, self.kernel) + self.recipe.values
-        )
+        return self.with_product(self.project(self.hidden, self.kernel))
+
+    def with_product(self, product: jax.Array) -> Logits:
+        return self.recipe.replace(values=product + self.recipe.values)
 
     def project(self, hidden: jax.Array, kernel: jax.Array) -> jax.Array:
-        return self.matmul("...w,wc->...c", hidden, kernel)
+        return self._matmul("...w,wc->...c", hidden, kernel)
+
+    def pull_back(self, slope: jax.Array | None, wanted: Change, rounds: bool) -> Change:
+        """The wide gradients of `hidden` and `kernel`, if `wanted`, given that of their product.
+
+        If it `rounds`, nothing will be added to the kernel's, so the matmul may write it narrow.
+        """
+        if slope is None:
+            return Change(None, None, {})
+        unit = unit_for(slope) if self.hidden.dtype == jnp.float16 else 1.0
+        slope, of_hidden, of_kernel = (slope / unit).astype(self.hidden.dtype), None, None
+        if wanted.hidden is not None:
+            of_hidden = self._matmul("...c,wc->...w", slope, self.kernel) * unit
+        if wanted.kernel is not None:
+            hidden_t = jnp.moveaxis(self.hidden, -1, 0)
+            dtype = jnp.bfloat16 if rounds and self.hidden.dtype == jnp.bfloat16 else None
+            of_kernel = self._matmul("w...,...c->wc", hidden_t, slope, dtype) * unit
+        return Change(of_hidden, of_kernel, {})
 
     def zeros(self, like: Change) -> Change:
         """A zero change of the arrays that `like` has an entry for."""
@@ -75,59 +80,80 @@ class Head:
             {name: jnp.zeros_like(getattr(self.recipe, name)) for name in like.recipe},
         )
 
-    def pull_back(self, slope: jax.Array, hidden_t: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """The wide gradients of `hidden` and `kernel`, given that of their product."""
-        unit = _unit(slope) if self.hidden.dtype == jnp.float16 else 1.0
-        of_hidden = self.matmul("...c,wc->...w", slope / unit, self.kernel) * unit
-        return of_hidden, self.matmul("w...,...c->wc", hidden_t, slope / unit) * unit
-
-    def matmul(self, subscripts: str, a: jax.Array, b: jax.Array) -> jax.Array:
+    def _matmul(self, subscripts: str, a: jax.Array, b: jax.Array, dtype: Any = None) -> jax.Array:
         a, b = prevent.folded_transpose(a.astype(self.hidden.dtype)), b.astype(self.hidden.dtype)
         return jnp.einsum(
             subscripts.replace("c", "sc") if self.is_split else subscripts,
             a,
             b,
             precision=self.precision,
-            preferred_element_type=self.recipe.dtype,
+            preferred_element_type=dtype or self.recipe.dtype,
         )
 
-    def fold(self, step: Callable[[Any, Self, Any, int], Any], carry: Any) -> Any:
-        """Calls `carry = step(carry, chunk, start, size)` for each chunk."""
-        carry, classes = varying_like(carry, self), self.kernel.shape[-1]
-        size = min(self.chunk_size, classes)
-        count, left_over = divmod(classes, size)
 
-        def visit(carry: Any, start: Any, size: int) -> Any:
-            return step(carry, self.chunk(start, size), start, size)
-
-        if left_over:  # first, so that the loop writes straight into the result's buffer
-            carry = visit(carry, count * size, left_over)
-        starts = jnp.arange(count, dtype=jnp.int32) * size
-        return lax.scan(lambda carry, start: (visit(carry, start, size), None), carry, starts)[0]
+# One head, or a student's and a teacher's, which have the same tokens and classes.
+Heads: TypeAlias = tuple[Head, ...]
+Changes: TypeAlias = tuple[Change, ...]
 
 
-def _unit(slope: jax.Array) -> jax.Array:
+class Cotangent(NamedTuple):
+    """The cotangent of a result, given as the `values` of that of a linear function of it."""
+
+    function: Callable[[Any], Any]
+    values: Any  # None where it is zero
+
+
+def chunk_tangent(
+    measure: Measure,
+    logits: Sequence[Logits],
+    result: Any,
+    d_products: Sequence[jax.Array | None],
+    d_recipes: Sequence[Moving],
+) -> Any:
+    """What the classes in `logits` add to the tangent of `result`."""
+
+    def moving(one: Logits, d_product: jax.Array | None, d_recipe: Moving) -> Moving:
+        terms = [t for t in (d_product, d_recipe.get("values")) if t is not None]
+        if not terms:
+            return d_recipe
+        return d_recipe | {"values": jnp.broadcast_to(sum(terms[1:], terms[0]), one.values.shape)}
+
+    tangents = list(map(moving, logits, d_products, d_recipes))
+    if logits[0].values.ndim == jax.tree.leaves(result)[0].ndim:
+        return measure.tangent(tuple(logits), tangents, result)
+    for_each_shard = jax.tree.map(lambda v: v[..., None], result)
+    tangent = measure.tangent(tuple(logits), tangents, for_each_shard)
+    return jax.tree.map(lambda v: v.sum(-2), tangent)
+
+
+def chunk_gradients(
+    measure: Measure,
+    heads: Heads,
+    logits: Sequence[Logits],
+    result: Any,
+    cotangent: Cotangent,
+    wanted: Changes,
+    rounds: bool = False,
+) -> Changes:
+    """The transpose of `chunk_tangent` and of the matmul. `rounds` is as in `Head.pull_back`."""
+
+    def used_tangents(*changes: Any) -> Any:
+        tangent = cotangent.function(chunk_tangent(measure, logits, result, *changes))
+        return jax.tree.map(lambda t, c: None if c is None else t, tangent, cotangent.values)
+
+    d_products = [
+        None if like.hidden is None and like.kernel is None else jnp.zeros_like(one.values)
+        for one, like in zip(logits, wanted, strict=True)
+    ]
+    d_recipes = [head.zeros(like).recipe for head, like in zip(heads, wanted, strict=True)]
+    slopes, of_recipes = jax.vjp(used_tangents, d_products, d_recipes)[1](cotangent.values)
+    return tuple(
+        head.pull_back(slope, like, rounds)._replace(recipe=of_recipe)
+        for head, slope, of_recipe, like in zip(heads, slopes, of_recipes, wanted, strict=True)
+    )
+
+
+def unit_for(slope: jax.Array) -> jax.Array:
     """A power of two that puts the largest slope near 2⁸, where float16 has room on both sides."""
     _, exponent = jnp.frexp(jnp.max(jnp.abs(lax.stop_gradient(slope)), initial=0))
     return jnp.ldexp(jnp.ones((), slope.dtype), jnp.maximum(exponent, -100) - 8)
-
-
-def split_classes(tree: Any, shards: int) -> Any:
-    def one(array: jax.Array) -> jax.Array:
-        if array.ndim == 0:
-            return array
-        *leading, classes = array.shape
-        return (
-            array[..., None] if classes == 1 else array.reshape(*leading, shards, classes // shards)
-        )
-
-    return jax.tree.map(one, tree)
-
-
-def slice_classes(tree: Any, start: Any, size: int) -> Any:
-    def one(array: jax.Array) -> jax.Array:
-        if array.ndim == 0 or array.shape[-1] == 1:
-            return array
-        return lax.dynamic_slice_in_dim(array, start, size, -1, allow_negative_indices=False)
-
-    return jax.tree.map(one, tree)

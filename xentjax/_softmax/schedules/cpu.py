@@ -10,11 +10,19 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from xentjax._softmax.logits import UNIFORM_WEIGHT, Logits, full_shape
 from xentjax._softmax.schedules.blocks import add, fold, sum_together
 from xentjax._softmax.schedules.reference import Schedule
-from xentjax._softmax.summary import Summary, of_each_class, rest_terms, weighted_terms
+from xentjax._softmax.summary import (
+    Summary,
+    depth_terms,
+    of_each_class,
+    rest_terms,
+    weighted_terms,
+    winner_terms,
+)
 from xentjax._xla import prevent, reductions
 
 
@@ -26,7 +34,10 @@ def summarize(logits: Logits, axis: int) -> Summary:
     else:
         rest, ties = fold(_rest_and_ties, add, operands, axis)
         weighted = _weighted_sums(operands, axis)
-    return Summary(top, rest + (ties - 1).astype(rest.dtype), label, *weighted)
+    summary = Summary(top, rest + (ties - 1).astype(rest.dtype), label, *weighted)
+    if not logits.described:
+        return summary
+    return summary._replace(depth=total(_depths, operands, axis), winner=_winner(operands, axis))
 
 
 def total(terms: Callable[..., Any], operands: tuple[Any, ...], axis: int) -> Any:
@@ -49,18 +60,39 @@ def total(terms: Callable[..., Any], operands: tuple[Any, ...], axis: int) -> An
 
 
 def _top_and_label(logits: Logits, axis: int) -> tuple[jax.Array, jax.Array | None]:
-    has_labels = logits.labels is not None
+    is_label = None if logits.labels is None else Logits.is_label
+    return _largest(Logits.scores, is_label, logits, axis, logits.dtype)
 
-    def of_blocks(blocks: Logits, axis: int) -> Any:
-        is_label = blocks.is_label() if has_labels else None
-        return reductions.unstored_max_and_pick(blocks.scores(), is_label, axis)
 
-    if axis == logits.values.ndim - 1:  # exact, so it needs no blocks
-        codes = jax.tree.map(lambda v: jnp.expand_dims(v, axis), of_blocks(logits, axis))
+def _winner(operands: tuple[Logits, jax.Array], axis: int) -> jax.Array:
+    def priorities(blocks: tuple[Logits, jax.Array]) -> jax.Array:
+        return winner_terms(of_each_class(blocks[0]), blocks[1])
+
+    return _largest(priorities, None, prevent.shared_work(operands), axis, operands[0].dtype)[0]
+
+
+def _largest(
+    values: Callable[[Any], jax.Array],
+    is_picked: Callable[[Any], jax.Array] | None,
+    operands: Any,
+    axis: int,
+    dtype: np.dtype,
+) -> tuple[jax.Array, jax.Array | None]:
+    """The largest of `values(operands)`, and the one that `is_picked(operands)`."""
+
+    def of_blocks(blocks: Any, axis: int) -> Any:
+        picked = None if is_picked is None else is_picked(blocks)
+        return reductions.unstored_max_and_pick(values(blocks), picked, axis)
+
+    if axis == len(full_shape(operands)) - 1:  # exact, so it needs no blocks
+        codes = jax.tree.map(lambda v: jnp.expand_dims(v, axis), of_blocks(operands, axis))
     else:
-        nothing = reductions.no_codes(logits.dtype)
-        codes = fold(of_blocks, reductions.merge_codes, logits, axis, nothing)
-    return reductions.decoded(codes, logits.dtype, has_labels)
+        codes = fold(of_blocks, reductions.merge_codes, operands, axis, reductions.no_codes(dtype))
+    return reductions.decoded(codes, dtype, is_picked is not None)
+
+
+def _depths(logits: Logits, top: jax.Array) -> jax.Array:
+    return depth_terms(of_each_class(logits), top)
 
 
 def _all_terms(logits: Logits, top: jax.Array) -> tuple[Any, ...]:

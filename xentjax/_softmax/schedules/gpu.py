@@ -17,23 +17,34 @@ from xentjax._softmax.logits import Logits, along, full_shape, view
 from xentjax._softmax.schedules.reference import Schedule, total
 from xentjax._softmax.summary import (
     Summary,
+    along_axis,
+    depth_terms,
     nothing,
     of_each_class,
     reduce_along,
     weighted_terms,
+    winner_terms,
 )
 
 _BLOCK = 512
 
 
 def summarize(logits: Logits, axis: int) -> Summary:
-    if axis == logits.values.ndim - 1:
-        return _merge(of_each_class, logits, axis)
-    # Along other axes, a GPU's shared memory holds two running results and no more.
-    bare = logits.replace(labels=None, targets=None, smoothed=False)
-    top, rest, *_ = _merge(of_each_class, bare, axis)
     label = None if logits.labels is None else _gather_label(logits, axis)
-    return Summary(top, rest, label, *total(weighted_terms, (logits, top), axis))
+    if axis == logits.values.ndim - 1:
+        if logits.softcap is None:
+            return _merge(of_each_class, logits, axis)
+        # XLA stores capped scores if the reduction reads them twice.
+        return _merge(of_each_class, logits.replace(labels=None), axis)._replace(label=label)
+    # Along other axes, a GPU's shared memory holds two running results and no more.
+    bare = logits.replace(labels=None, targets=None, smoothed=False, described=False)
+    top, rest, *_ = _merge(of_each_class, bare, axis)
+    summary = Summary(top, rest, label, *total(weighted_terms, (logits, top), axis))
+    if not logits.described:
+        return summary
+    parts, (maximum, add_up) = of_each_class(logits), along_axis(axis)
+    depth, winner = add_up(depth_terms(parts, top)), maximum(winner_terms(parts, top))
+    return summary._replace(depth=depth, winner=winner)
 
 
 def _merge(read: Callable[[Any], Summary], operands: Any, axis: int) -> Summary:
@@ -68,7 +79,7 @@ def _gather_label(logits: Logits, axis: int) -> jax.Array:
         return jnp.take_along_axis(array, index, axis, mode="clip", wrap_negative_indices=False)
 
     chosen = jax.tree.map(take, logits.replace(targets=None, class_weights=None))
-    return jnp.where((index >= 0) & (index < logits.values.shape[axis]), chosen.scores(), 0)
+    return jnp.where(chosen.is_label(), chosen.scores(), 0)
 
 
 SCHEDULE = Schedule(summarize)

@@ -7,12 +7,12 @@ import jax
 import jax.numpy as jnp
 
 from xentjax._softmax.logits import Logits
-from xentjax._softmax.summary import Summary, merge_along, of_each_class
+from xentjax._softmax.summary import Summary, along_axis, merge, of_each_class
 
 
 def summarize(logits: Logits, axis: int) -> Summary:
     """The summary of the classes along `axis`, which is kept with size 1."""
-    return merge_along(of_each_class(logits), axis)
+    return merge(of_each_class(logits), *along_axis(axis))
 
 
 def total(terms: Callable[..., Any], operands: tuple[Any, ...], axis: int) -> Any:
