@@ -15,7 +15,7 @@ import numpy as np
 from jax.extend.core import JaxprEqn
 
 from xentjax._diagnose.arrays import LARGE, aligned, is_numbers
-from xentjax._jaxpr import primitives
+from xentjax._jaxpr import primitives, walker
 
 Run = Callable[..., Sequence[Any]]
 
@@ -24,6 +24,7 @@ _ENTRYWISE = primitives.ELEMENTWISE | {
     *("eq", "ne", "lt", "le", "gt", "ge", "is_finite", "sign"),
     *("and", "or", "xor", "not", "shift_left", "shift_right_logical", "shift_right_arithmetic"),
 }
+_TAKE_NUMPY = primitives.MATMULS | primitives.ACCUMULATIONS | primitives.EXTREMES
 
 
 def shortcut(eqn: JaxprEqn) -> Run | None:
@@ -42,10 +43,15 @@ def fits(aval: Any) -> bool:
     return is_plain and aval.size <= LARGE and not any(aval.sharding.spec)
 
 
-def on_device(array: Any) -> Any:
-    """`array` as a JAX array, which the primitives of other libraries count on."""
-    on_host = isinstance(array, np.ndarray | np.generic) and is_numbers(array)
-    return jax.device_put(array) if on_host else array
+def on_device(eqn: JaxprEqn, *arrays: Any) -> list[Any]:
+    """Run `eqn` as it is. The primitives of other libraries count on getting JAX arrays."""
+    if eqn.primitive.name not in _TAKE_NUMPY:
+        arrays = tuple(jax.device_put(x) if _is_numpy(x) else x for x in arrays)
+    return walker.bind(eqn, arrays)
+
+
+def _is_numpy(array: Any) -> bool:
+    return isinstance(array, np.ndarray | np.generic) and is_numbers(array)
 
 
 def _in_chunks(eqn: JaxprEqn, *arrays: Any) -> list[np.ndarray]:

@@ -33,7 +33,7 @@ class Whole:
 
     def operation(self, eqn: JaxprEqn) -> Run:
         if eqn not in self._operations:
-            self._operations[eqn] = host.shortcut(eqn) or partial(_on_device, eqn)
+            self._operations[eqn] = host.shortcut(eqn) or partial(host.on_device, eqn)
         return self._operations[eqn]
 
     def spread(self, constant: Any) -> Any:
@@ -111,10 +111,6 @@ class Shards(Whole):
         if untyped and all(types[axis] == AxisType.Explicit for axis in self._axes):
             return jax.sharding.reshard(array, NamedSharding(self._mesh, spec))
         return array
-
-
-def _on_device(eqn: JaxprEqn, *arrays: Any) -> list[Any]:
-    return bind(eqn, [host.on_device(array) for array in arrays])
 
 
 def _stack(arrays: Sequence[Any]) -> list[Any]:
