@@ -21,7 +21,7 @@ from xentjax.examples.unet.settings import Settings
 from xentjax.examples.unet.training import Trainer
 
 MOST_FIRST_CALLS = 2.5
-MOST_BYTES_PER_LOGIT = 25
+MOST_BYTES_PER_LOGIT = 16
 MOST_GROWTH = 11  # at ten times the size
 CLASSES = 32_000
 

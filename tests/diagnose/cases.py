@@ -1,8 +1,7 @@
 """For each cause: a program that fails, its mended forms, and what they should compute.
 
-`broken` and each of `fixes` take `x` and then `args`. A fix does what the report's advice says, and
-there is one for each alternative that it gives. `exact` is the intended function of `x`, in NumPy
-and float64.
+`broken` and each of `fixes` take `x` and then `args`. The fixes are the changes to the program that
+the report advises. `exact` is the intended function of `x`, in NumPy and float64.
 """
 
 import math
@@ -122,6 +121,14 @@ GIVEN = [
         lambda x, y: -jnp.take_along_axis(log_softmax(x), y[:, None], 1).sum(),
         [lambda x, y: optax_loss(x, y - 1).sum()],
         lambda x: -exact_log_softmax(x)[[0, 1], [0, 2]].sum(),
+        (np.array([1, 3]),),
+    ),
+    Case(
+        "label",
+        LOGITS,
+        cross_entropy,
+        [lambda x, y: cross_entropy(jnp.pad(x, [(0, 0), (0, 1)]), y)],
+        lambda x: -exact_log_softmax(np.pad(x, [(0, 0), (0, 1)]))[[0, 1], [1, 3]].sum(),
         (np.array([1, 3]),),
     ),
     Case(
@@ -623,6 +630,13 @@ DOMAINS = [
         lambda x: np.linalg.cholesky(symmetric(x) + 1.5 * EYE),
     ),
     Case(
+        "cholesky",
+        f32([1, 0], [2, 0]),
+        lambda a: jnp.linalg.cholesky(a @ a.T)[0],
+        [lambda a: jnp.linalg.cholesky((k := a @ a.T) + 1e-6 * jnp.trace(k) * EYE)[0]],
+        lambda a: [np.linalg.norm(a[0]), 0],
+    ),
+    Case(
         "singular_matrix",
         SINGULAR,
         lambda x: jnp.linalg.solve(x, f32(1, 2)),
@@ -769,6 +783,11 @@ def tall_product(x):
     return (x * np.ones((2, 16), np.float32)) @ np.full((16, 2), 8192, np.float32)
 
 
+def dense(x, dtype):
+    layer = nn.Dense(2, use_bias=False, dtype=dtype, name="wide")
+    return layer.apply({"params": {"kernel": np.full((16, 2), 4096.0)}}, x * jnp.ones((2, 16)))
+
+
 def unscaled_gradient(x, scale):
     """x² / 2, with a gradient that is computed in float16 under a loss scale."""
     grad = jax.grad(lambda x: wide(x * x).sum() * scale)(x)
@@ -852,6 +871,17 @@ OVERFLOWS = [
         [lambda x: log(x).sum()],
         lambda x: np.log(x.prod()),
         step=1e4,
+    ),
+    Case(
+        "float16_layer",
+        f32(2),
+        lambda x: dense(x, jnp.float16),
+        [
+            lambda x: dense(x, jnp.float32),
+            lambda x: dense(x, jnp.bfloat16),
+            xentjax.autocast(lambda x: dense(x, None), FLOAT16, keep=["wide"]),
+        ],
+        lambda x: np.full((2, 2), 2.0**16) * x,
     ),
     Case(
         "float16_overflow",

@@ -92,8 +92,17 @@ def product(f: Facts) -> str | None:
 
 
 @rule(
-    fix="Compute this line in float32: cast its operands first or, under xentjax.autocast, name it "
-    f"in keep=. Or use bfloat16, or scale the inputs down. {_GROWTH}",
+    fix="Give this layer dtype=float32, and those after it for as long as the values are large. "
+    f"Under xentjax.autocast, name them in keep=. Or use bfloat16. {_GROWTH}",
+)
+def float16_layer(f: Facts) -> str | None:
+    # Such a layer casts its inputs to its own dtype, whatever they were.
+    return float16_overflow.recognise(f) if f.library in ("flax", "keras") else None
+
+
+@rule(
+    fix="Compute in float32 from this line on: cast its operands first or, under xentjax.autocast, "
+    f"name it in keep=. Or use bfloat16, or scale the inputs down. {_GROWTH}",
 )
 def float16_overflow(f: Facts) -> str | None:
     return _what(f) if f.kind == "overflow" and f.dtype == "float16" else None
