@@ -125,6 +125,19 @@ def test_cheap_operations_between_matmuls_are_in_half_precision():
     assert np.float32 not in {leaf.dtype.type for leaf in jax.tree.leaves(pullback) if leaf.ndim}
 
 
+def test_gelu_is_computed_again_from_half_precision():
+    fun = mixed(lambda w, x: (jax.nn.gelu(x @ EYE + w[0]) @ EYE).sum())
+    _, pullback = jax.eval_shape(partial(jax.vjp, fun), W, X)
+    assert {x.dtype.name for x in jax.tree.leaves(pullback) if x.shape == X.shape} == {"float16"}
+
+    def gelu(y):
+        return y / 2 * (1 + np.tanh((2 / np.pi) ** 0.5 * (y + 0.044715 * y**3)))
+
+    y = rounded(X) + W[0]
+    slope = (gelu(y + 1e-6) - gelu(y - 1e-6)) / 2e-6
+    np.testing.assert_allclose(jax.jit(jax.grad(fun, 1))(W, X), slope, atol=2**-10)
+
+
 CHEAP = [
     lambda np, y: np.maximum(y, 0),
     lambda np, y: np.minimum(y, 0.1),

@@ -54,7 +54,7 @@ def test_scores_may_pass_the_largest_float16(attention):
 def exact_attention(q, k, v, g):
     """The result and the gradient of `q`, for one head."""
     q, k, v, g = (x[0, :, 0].astype(np.float64) for x in (q, k, v, g))
-    odds = np.exp(q @ k.T / 8 - 400)
+    odds = np.exp(q @ k.T / 8)
     p = odds / odds.sum(axis=1, keepdims=True)
     slope = g @ v.T
     return p @ v, p * (slope - (p * slope).sum(axis=1, keepdims=True)) @ k / 8
@@ -78,6 +78,26 @@ def test_attention_is_as_accurate_as_jaxs_with_half_inputs(attention, policy):
     eps = float(jnp.finfo(half).eps)
     assert np.linalg.norm(result[0, :, 0] - exact) < eps / 2 * np.linalg.norm(exact)
     assert np.linalg.norm(grad[0, :, 0] - exact_grad) < 8 * eps * np.linalg.norm(exact_grad)
+
+
+@both
+def test_cudnn_attention_takes_operands_cast_by_the_policy(policy):
+    if jax.default_backend() != "gpu":
+        pytest.skip("needs a GPU")
+    q, k, v, g = np.random.default_rng(0).normal(size=(4, 1, 128, 1, 64)).astype(np.float32)
+    attention = partial(jax.nn.dot_product_attention, implementation="cudnn")
+    with pytest.raises(NotImplementedError, match="cast_to_compute"):
+        xentjax.autocast(attention, policy)(q, k, v)
+
+    def loss(q):
+        return jnp.sum(attention(*policy.cast_to_compute((q, k, v))) * g)
+
+    grad, exact = (
+        jax.jit(jax.grad(xentjax.autocast(loss, policy)))(q),
+        exact_attention(q, k, v, g)[1],
+    )
+    error = np.linalg.norm(grad[0, :, 0] - exact) / np.linalg.norm(exact)
+    assert error < 4 * float(jnp.finfo(policy.compute_dtype).eps)
 
 
 def test_a_covariance_of_many_samples():

@@ -21,6 +21,11 @@ from xentjax._training.policy import Policy
 Params = ParamSpec("Params")
 Result = TypeVar("Result")
 
+_CUDNN = (
+    "cuDNN's attention checks its dtypes before autocast can change them. Write "
+    'dot_product_attention(*policy.cast_to_compute((q, k, v)), implementation="cudnn").'
+)
+
 
 def autocast(
     fun: Callable[Params, Result], policy: Policy, *, keep: Iterable[str] = ()
@@ -145,7 +150,12 @@ class Autocast:
             for place, (path, leaf) in arrays.items()
             if any(has_segments(path, name) for name in self.keep)
         }
-        program = call.trace(inputs)
+        try:
+            program = call.trace(inputs)
+        except NotImplementedError as error:
+            if "must be fp16/bf16" in str(error):
+                error.add_note(_CUDNN)
+            raise
         if self.keep:
             layers = Layers(program, [arrays[place][:1] for place in inputs])
             paths = [path for path, _ in arrays.values()]

@@ -15,6 +15,7 @@ import numpy as np
 from jax.extend.core import JaxprEqn
 
 from xentjax._autocast import derivatives, rules
+from xentjax._autocast.activations import with_checkpoints
 from xentjax._autocast.binding import bind_in, cast, dtypes_of, float32_product, unrounded
 from xentjax._autocast.marking import Cache
 from xentjax._autocast.rules import FLOAT32, Rule, dtype_of, is_adjustable
@@ -50,6 +51,8 @@ class Rewriter:
     def _replay(
         self, program: Program, args: Sequence[Any], dtypes: Sequence[Any] | None
     ) -> list[Any]:
+        if self.differentiated and not self.keep_matmuls:
+            program = with_checkpoints(program)
         jaxpr = walker.opened(program)
         dtypes = _traced(jaxpr.outvars) if dtypes is None else dtypes
         wanted = [dtype is not None and dtype == self.half for dtype in dtypes]
