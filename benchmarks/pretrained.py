@@ -3,10 +3,11 @@
 pip install huggingface_hub "tokenizers>=1" safetensors scikit-image
 python -m benchmarks.pretrained
 
-jaxamp needs an older JAX, so the other packages run in an environment without xentjax:
+pip install mixed-precision-for-jax grampax
+python -m benchmarks.pretrained --ways mpx grampax
 
-pip install jax==0.6.2 mixed-precision-for-jax jaxamp grampax
-python -m benchmarks.pretrained --ways mpx jaxamp grampax
+pip install jax==0.6.2 jaxamp    # in an environment of its own, without xentjax
+python -m benchmarks.pretrained --ways jaxamp
 """
 
 import argparse
@@ -46,13 +47,9 @@ def autocast(loss, dtype, keep=()):
 def mpx(loss, dtype):
     import mpx
 
-    def step(scale, *args):
-        mpx.set_half_precision_datatype(jnp.dtype(dtype).type)
-        scaling = mpx.DynamicLossScaling(scale, min_loss_scaling=jnp.ones(()))
-        value, _, _, grads = mpx.filter_value_and_grad(loss, scaling)(*args)
-        return value, grads
-
-    return step
+    # Its filter_value_and_grad makes this cast, and adds a loss scale that is slow to compile.
+    mpx.set_half_precision_datatype(jnp.dtype(dtype).type)
+    return scaled(lambda *args: loss(*mpx.cast_to_half_precision(args)))
 
 
 def jaxamp(loss, dtype):

@@ -31,3 +31,9 @@ def with_custom_vjp(fun):
     custom = jax.custom_vjp(fun)
     custom.defvjp(lambda *args: jax.vjp(fun, *args), lambda pullback, g: pullback(g))
     return custom
+
+
+def quick(first, *others):
+    """Cases for `parametrize`, of which only the first runs by default."""
+    wrapped = (case if isinstance(case, tuple) else (case,) for case in others)
+    return [first, *(pytest.param(*case, marks=pytest.mark.slow) for case in wrapped)]

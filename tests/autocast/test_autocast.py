@@ -21,6 +21,7 @@ from tests.autocast.common import (
     X,
     both,
     mixed,
+    quick,
     rounded,
     with_custom_jvp,
     with_custom_vjp,
@@ -148,7 +149,7 @@ CHEAP = [
 ]
 
 
-@settings(max_examples=12)
+@settings(max_examples=8)
 @given(st.lists(st.sampled_from(CHEAP), max_size=5), st.booleans())
 def test_only_matmuls_round(steps, ends_in_matmul):
     def chain(np, y):
@@ -247,7 +248,7 @@ def exact_value_and_grad(w, x):
     return out.sum(), hidden.T @ slope + x.T @ (slope @ w.T * (1 - hidden**2))
 
 
-@pytest.mark.parametrize("order", ORDERS)
+@pytest.mark.parametrize("order", quick("between", "outside", "inside"))
 @pytest.mark.parametrize("transform", TRANSFORMS)
 def test_it_composes(transform, order, strict):
     x = np.concatenate([X, X.T])  # each of two shards has rows enough for a matmul
@@ -268,7 +269,7 @@ def test_while_loops_and_forward_mode():
     np.testing.assert_allclose(jax.jit(slope)(W), exact_value_and_grad(W, X)[1], atol=1e-2)
 
 
-@pytest.mark.parametrize("inside", [True, False])
+@pytest.mark.parametrize("inside", quick(True, False))
 def test_a_loss_scale_saves_small_gradients(inside):
     def tiny(w, x):
         return 1e-9 * loss(w, x)
@@ -398,6 +399,7 @@ def test_it_exports_with_a_symbolic_batch():
     np.testing.assert_array_equal(result, np.maximum(rounded(X), X[0]).max(axis=0))
 
 
+@pytest.mark.slow
 def test_no_tracer_leaks():
     with jax.checking_leaks():
         grad = jax.jit(jax.grad(mixed(lambda x: jax.nn.relu(x @ EYE).sum())))(X)

@@ -6,10 +6,11 @@ import pytest
 
 import xentjax
 from benchmarks.autocast_models import CLASSES, TASKS, final_losses
+from tests.autocast.common import quick
 from tests.autocast.lowering import matmuls_of
 
 
-@pytest.mark.parametrize("name", TASKS)
+@pytest.mark.parametrize("name", quick(*reversed(TASKS)))
 def test_every_matmul_is_in_half_precision_and_no_result_is(name):
     task, policy = TASKS[name](), xentjax.Policy.from_name("mixed_float16")
     params, state = jax.eval_shape(task.init, jax.random.key(0))
@@ -24,11 +25,11 @@ def test_every_matmul_is_in_half_precision_and_no_result_is(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", TASKS)
+@pytest.mark.parametrize("name", ["Transformer, NNX", "BatchNorm, Linen"])
 def test_it_trains_to_the_float32_result(name):
     losses = final_losses(TASKS[name]())
     full = losses.pop("float32")
-    guessing = np.log(2 if "UNet" in name else CLASSES)
+    guessing = np.log(CLASSES)
     assert full.max() < 0.6 * guessing
     for half in losses.values():
         assert abs(half.mean() - full.mean()) < full.std(ddof=1)

@@ -14,7 +14,7 @@ from flax import nnx
 from jax import lax
 
 import xentjax
-from tests.autocast.common import EYE, FLOAT16, X, mixed, with_custom_vjp
+from tests.autocast.common import EYE, FLOAT16, X, mixed, quick, with_custom_vjp
 from tests.autocast.lowering import matmuls_of
 
 LARGE = np.full((8, 8), 128, np.float32)  # whose square is 2**17, past the largest float16
@@ -64,14 +64,14 @@ def test_keep_names_matmuls_in_both_passes(keep, expected):
 
 @pytest.mark.parametrize(
     "call",
-    [
+    quick(
+        lambda w, x: lax.scan(lambda x, w: (x @ w, None), x, w[None])[0],
         lambda w, x: jax.jit(jnp.matmul)(x, w),
         lambda w, x: jax.checkpoint(jnp.matmul)(x, w),
         lambda w, x: with_custom_vjp(jnp.matmul)(x, w),
-        lambda w, x: lax.scan(lambda x, w: (x @ w, None), x, w[None])[0],
         lambda w, x: lax.cond(x[0, 0] > 0, jnp.matmul, jnp.add, x, w.T),
-    ],
-    ids=["jit", "checkpoint", "custom_vjp", "scan", "cond"],
+    ),
+    ids=["scan", "jit", "checkpoint", "custom_vjp", "cond"],
 )
 def test_keep_follows_a_leaf_into_calls(call):
     def fun(params):

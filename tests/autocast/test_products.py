@@ -12,7 +12,17 @@ from flax import nnx
 from jax import lax
 
 import xentjax
-from tests.autocast.common import BFLOAT16, W, X, both, mixed, with_custom_jvp, with_custom_vjp
+from tests.autocast.common import (
+    BFLOAT16,
+    FLOAT16,
+    W,
+    X,
+    both,
+    mixed,
+    quick,
+    with_custom_jvp,
+    with_custom_vjp,
+)
 from tests.autocast.lowering import matmuls_of
 
 ROUNDED, UNROUNDED, AS_WRITTEN = ("f16", "f16", "f16"), ("f16", "f16", "f32"), ("f32",) * 3
@@ -39,9 +49,7 @@ def einsum_attention(q, k, v):
 
 
 attentions = pytest.mark.parametrize(
-    "attention",
-    [jax.nn.dot_product_attention, nn.dot_product_attention, einsum_attention],
-    ids=["jax", "flax", "einsum"],
+    "attention", quick(jax.nn.dot_product_attention, nn.dot_product_attention, einsum_attention)
 )
 
 
@@ -60,7 +68,7 @@ def exact_attention(q, k, v, g):
     return p @ v, p * (slope - (p * slope).sum(axis=1, keepdims=True)) @ k / 8
 
 
-@both
+@pytest.mark.parametrize("policy", quick(BFLOAT16, FLOAT16))
 @attentions
 def test_attention_is_as_accurate_as_jaxs_with_half_inputs(attention, policy):
     """That keeps its scores in float32, and rounds only the weights and the result."""
@@ -150,7 +158,7 @@ NORMALISED = {
 
 
 @pytest.mark.parametrize("name", NORMALISED)
-@pytest.mark.parametrize("outside", [True, False])
+@pytest.mark.parametrize("outside", quick(False, True))
 def test_a_product_that_is_normalised_is_not_rounded(name, outside):
     def loss(x, w):
         return jnp.sin(NORMALISED[name](x, w)).sum()

@@ -9,7 +9,7 @@ import pytest
 from jax.experimental import checkify
 
 import xentjax
-from tests.autocast.common import BFLOAT16
+from tests.autocast.common import BFLOAT16, quick
 from tests.autocast.lowering import matmuls_of
 
 LOGITS = np.array([[12.0, 7, 6], [0, 1, 2]], np.float32)
@@ -21,7 +21,7 @@ def mean_loss(logits, labels, **options):
     return xentjax.cross_entropy(logits, labels, reduction="mean", **options)
 
 
-@pytest.mark.parametrize("outside", [True, False])
+@pytest.mark.parametrize("outside", quick(False, True))
 def test_autocast_keeps_the_losses_accurate(outside):
     def fun(x):
         return mean_loss(x @ HEAD, LABELS[:1])
@@ -54,7 +54,7 @@ FUSED_STEPS = {
 
 
 @pytest.mark.parametrize(
-    ("order", "half"), [("inside", "bf16"), ("outside", "f16"), ("vmap", "bf16")]
+    ("order", "half"), quick(("inside", "bf16"), ("outside", "f16"), ("vmap", "bf16"))
 )
 def test_autocast_gives_the_fused_loss_half_operands_and_float32_logits(order, half):
     policy = BFLOAT16 if half == "bf16" else xentjax.Policy.from_name("mixed_float16")
@@ -88,6 +88,7 @@ def test_the_fused_loss_can_be_kept_in_float32(step):
     assert set(matmuls_of(step, FEATURES, HEAD, LABELS)) == {("f32",) * 3}
 
 
+@pytest.mark.slow
 def test_autocast_keeps_the_gradient_of_dice():
     def fun(x):
         logits = x @ HEAD

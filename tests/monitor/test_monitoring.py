@@ -72,9 +72,11 @@ def test_histogram_of_any_floats(values):
     ("values", "bins"),
     [
         (np.zeros((0, 3), np.float32), 4),
-        (np.float16(65504), 1),
-        (np.array([[1e38, -3e38], [NAN, 0]], jnp.bfloat16), 2**16),
-        (np.uint8([0, 255]), 7),
+        pytest.param(np.float16(65504), 1, marks=pytest.mark.slow),
+        pytest.param(
+            np.array([[1e38, -3e38], [NAN, 0]], jnp.bfloat16), 2**16, marks=pytest.mark.slow
+        ),
+        pytest.param(np.uint8([0, 255]), 7, marks=pytest.mark.slow),
         (np.array([True, False]), 2),
         (np.int64([2**40, 1]), 2),
         (np.float64([1e300, 1]), 2),

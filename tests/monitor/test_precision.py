@@ -41,6 +41,7 @@ def test_it_finds_underflow_and_the_scales_that_cure_it():
     assert "100.0%" in next(line for line in str(report).splitlines() if line.startswith("tiny"))
 
 
+@pytest.mark.slow
 def test_on_gradients_that_overflow():
     report = report_for({"huge": [2.0**20, 2.0**10]})
     assert report.leaves["huge"].overflowed == 0.5
@@ -50,6 +51,7 @@ def test_on_gradients_that_overflow():
     assert "in the backward pass, reaches 1,048,576" in report.departure.detail
 
 
+@pytest.mark.slow
 def test_when_no_scale_works():
     slopes = {"huge": [2.0**10], "tiny": [2.0**-40]}
     report = report_for(slopes)
@@ -59,6 +61,7 @@ def test_when_no_scale_works():
 
 
 @pytest.mark.filterwarnings("error", "ignore:scatter inputs")  # Flax, on half statistics
+@pytest.mark.slow
 def test_on_a_network_whose_bias_gradient_is_noise():
     rngs, x = nnx.Rngs(0), np.random.default_rng(0).standard_normal((16, 4), np.float32)
     model = nnx.Sequential(nnx.Linear(4, 3, rngs=rngs), nnx.BatchNorm(3, rngs=rngs))
@@ -187,7 +190,7 @@ def test_it_sees_an_overflow_coming_and_is_not_fooled_by_a_mask():
         def __call__(self, x):
             x = nn.Dense(8, use_bias=False)(x)
             mask = jnp.where(EYE > 0, jnp.finfo(x.dtype).min, jnp.zeros_like(x))
-            return jnp.exp(x / 1e5 + mask).sum(), "aux"
+            return jnp.exp(x / 2**15 + mask).sum(), "aux"
 
     variables = {"params": {"Dense_0": {"kernel": 64 * ONES}}}
     report = xentjax.precision_report(
@@ -199,6 +202,7 @@ def test_it_sees_an_overflow_coming_and_is_not_fooled_by_a_mask():
     assert "50.02% of 65504" in str(report)
 
 
+@pytest.mark.slow
 def test_flipped_relus_are_no_alarm():
     def loss(weights, x):
         for w in weights:

@@ -20,12 +20,14 @@ _ELEMENTWISE = primitives.ELEMENTWISE | {"broadcast_in_dim", "reshape"}  # those
 
 
 def with_checkpoints(program: Program) -> Program:
-    """`program` with a checkpoint on each run of elementwise equations that hides a `tanh`."""
+    """`program` with a checkpoint on each elementwise run after a matmul that hides a tanh."""
     jaxpr = walker.opened(program)
     if not any(map(_is_tanh, jaxpr.eqns)):
         return program
     last_read = {var: i for i, eqn in enumerate(jaxpr.eqns) for var in walker.variables(eqn.invars)}
     last_read.update(dict.fromkeys(walker.variables(jaxpr.outvars), len(jaxpr.eqns)))
+    matmuls = (eqn for eqn in jaxpr.eqns if eqn.primitive.name in primitives.MATMULS)
+    rounded = {eqn.outvars[0] for eqn in matmuls if rules.rule_for(eqn, False) is Rule.MATMUL}
     eqns: list[JaxprEqn] = []
     end = 0
     for is_elementwise, group in itertools.groupby(jaxpr.eqns, _is_elementwise):
@@ -33,8 +35,8 @@ def with_checkpoints(program: Program) -> Program:
         end += len(run)
         results = [var for eqn in run for var in eqn.outvars if last_read.get(var, 0) >= end]
         hides = is_elementwise and any(_is_tanh(e) and e.outvars[0] not in results for e in run)
-        follows_matmul = eqns and rules.rule_for(eqns[-1], False) is Rule.MATMUL
-        eqns += [_checkpoint(run, results)] if hides and follows_matmul and results else run
+        reads_half = any(rounded.intersection(walker.variables(eqn.invars)) for eqn in run)
+        eqns += [_checkpoint(run, results)] if hides and reads_half and results else run
     new = jaxpr.replace(eqns=eqns)
     return new if jaxpr is program else ClosedJaxpr(new, program.consts)
 
