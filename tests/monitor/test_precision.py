@@ -159,6 +159,18 @@ def test_it_names_an_overflow_that_leaves_no_nan(wrap):
     assert "reaches 90,000, past 65,504" in str(report)
 
 
+@pytest.mark.slow
+def test_it_names_the_nan_of_a_lost_epsilon_and_not_a_discarded_one():
+    def loss(w, x):
+        x = jnp.where(x > 0, jnp.sqrt(x), 0)
+        unit = x / (x + 1e-9)
+        return jnp.vdot(unit * w, V)
+
+    report = xentjax.precision_report(loss, W, X, policy=FLOAT16)
+    assert report.departure.source == "unit = x / (x + 1e-9)"
+    assert "autocast(loss, policy)" in report.advice
+
+
 def stack(params, x):
     for layer in params["layers"]:
         hidden = x @ layer["up"]["kernel"]

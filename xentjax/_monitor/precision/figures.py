@@ -44,17 +44,19 @@ def of_gradient(xp: Any, grad: Any, exact: Any) -> Any:
 
 @_where_quickest
 def of_value(xp: Any, value: Any, shadow: Any) -> Any:
-    """The relative error, the lowest entry negated, and the largest magnitude.
+    """The relative error, the lowest entry negated, the largest magnitude, and whether any is NaN.
 
-    So the worst of several is their maximum. Infinities that both have, as masks do, are left out.
+    So the worst of several is their maximum. The first three leave out what is not finite in the
+    shadow either, as a mask is not.
     """
     value, shadow = value.astype(np.float32), shadow.astype(np.float32)
     finite = xp.isfinite(shadow)
-    is_lost = (xp.isnan(value) | (finite & xp.isinf(value))).any()
+    is_lost, has_nan = (finite & ~xp.isfinite(value)).any(), xp.isnan(value).any()
     value, shadow = xp.where(finite, value, 0), xp.where(finite, shadow, 0)
     distance, size, _ = _norms(xp, value, shadow)
     error = xp.where(is_lost, np.inf, xp.minimum(distance / xp.maximum(size, 1), 1e6))
-    return xp.stack([error, -shadow.min(initial=0), xp.abs(shadow).max(initial=0)])
+    peak = xp.abs(shadow).max(initial=0)
+    return xp.stack([error, -shadow.min(initial=0), peak, has_nan.astype(np.float32)])
 
 
 def _norms(xp: Any, found: Any, exact: Any) -> tuple[Any, Any, Any]:

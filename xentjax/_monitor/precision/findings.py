@@ -53,17 +53,34 @@ def departure(run: Run) -> Record | None:
 
     It is found from the end, since many large errors come to nothing, as in a mean near zero.
     """
-    loss = run.results[0]
-    record = loss if loss.error > _ROUNDING else max(run.results, key=lambda x: x.error)
-    if record.error <= _ROUNDING:
+    departed = [x for x in run.results if x.error > _ROUNDING or x.has_nan]
+    if not departed:
         return None
+    record = departed[0] if departed[0] is run.results[0] else max(departed, key=lambda x: x.error)
+    # The shadow has the same NaN if a constant was rounded to zero before it was traced.
+    while record.has_nan and math.isfinite(record.error):
+        if not (blamed := [x for x in _inputs(record) if x.has_nan or math.isinf(x.error)]):
+            return record
+        record = max(blamed, key=lambda x: x.error)
     while True:
         # An operand is not to blame for an error that is many times its own.
         least = 0.5 if math.isinf(record.error) else max(_ROUNDING, min(record.error, 1) / 10)
-        blamed = [x for x in record.operands if x.site and x.error > least]
-        if not blamed:
+        if not (blamed := [x for x in _inputs(record) if x.error > least]):
             return record
         record = max(blamed, key=lambda x: x.error)
+
+
+def _inputs(record: Record) -> list[Record]:
+    """The computed floats that `record` comes from, through any integers and bools that differ."""
+    found, pending, seen = [], list(record.operands), set()
+    while pending:
+        if (x := pending.pop(0)).site and x not in seen:
+            seen.add(x)
+            if x.dtype is not None and jnp.issubdtype(x.dtype, jnp.floating):
+                found.append(x)
+            elif x.error:
+                pending += x.operands
+    return found
 
 
 def describe_departure(record: Record, run: Run, half: np.dtype) -> Finding:
@@ -72,7 +89,7 @@ def describe_departure(record: Record, run: Run, half: np.dtype) -> Finding:
     reach = max((x.peak for x in record.operands), default=0)
     if math.isinf(record.error) and record.peak > float(limits.max):
         detail = f"{name} reaches {record.peak:,.0f}, past {float(limits.max):,.0f}, and overflows."
-    elif math.isinf(record.error):
+    elif math.isinf(record.error) or record.has_nan:
         detail = f"{name} is not finite. A small constant, such as an epsilon, may have become 0."
     elif 0 < record.peak < float(limits.tiny):
         detail = f"{name} underflows: it is at most {record.peak:.1e}, and {record.error:.0%} off."
@@ -106,7 +123,7 @@ def least_headroom(run: Run) -> Finding | None:
     record = next(x for x in candidates if x.peak >= 0.999 * top)  # and not a copy of it
     share = f"{record.peak / FLOAT16_MAX:.2%}"
     room = f"room to grow {FLOAT16_MAX / record.peak:,.1f} times" if 0 < top < FLOAT16_MAX else ""
-    detail = f"{_operation(record)} reaches {record.peak:,.6g}, {share} of 65504"
+    detail = f"{_operation(record)} reaches {record.peak:,.{0 if record.peak > 100 else 2}f}, {share} of 65504"
     return _finding(record, run, f"{detail}: {room}." if room else f"{detail}.")
 
 
@@ -130,11 +147,12 @@ def _finding(record: Record, run: Run, detail: str) -> Finding:
 
 def _neighbours(record: Record, run: Run) -> str:
     """The parameters that were used last before `record`, and next after it."""
-    at = run.records.index(record)
+    at, is_backward = run.records.index(record), record.site and record.site.transposed
     sides = {"after": reversed(run.records[:at]), "before": iter(run.records[at:])}
     found = []
     for word, side in sides.items():
-        users = (x for x in side if x.site and x.site.operation not in _MOVES)
+        same_pass = (x for x in side if x.site and x.site.transposed == is_backward)
+        users = (x for x in same_pass if x.site and x.site.operation not in _MOVES)
         if path := next((path for x in users for path in parameters(x)), ""):
             found.append(f"{word} {path}")
     return " and ".join(found)

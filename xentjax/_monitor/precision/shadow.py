@@ -40,11 +40,11 @@ class Record:
     layers: Layers | None
     operands: list["Record"]
     dtype: Any
-    figures: Any  # as the three properties; on the device until the run ends
+    figures: Any  # as the properties; on the device until the run ends
 
     @property
     def error(self) -> float:
-        """The relative L2 distance from the shadow: infinite for a NaN or an overflow."""
+        """The relative L2 distance from the shadow: infinite if only the shadow is finite."""
         return float(self.figures[0])
 
     @property
@@ -55,6 +55,10 @@ class Record:
     def peak(self) -> float:
         """The largest finite magnitude in the shadow."""
         return float(self.figures[2])
+
+    @property
+    def has_nan(self) -> bool:
+        return bool(self.figures[3])
 
 
 class _Pair(NamedTuple):
@@ -115,7 +119,7 @@ class _Runner:
         dtype = value.dtype if isinstance(value, Array) else None
         is_number = isinstance(dtype, np.dtype) and dtype.kind != "c"  # and not a PRNG key
         is_of_interest = shadow is not value or site is None
-        figures = of_value(value, shadow) if is_number and is_of_interest else np.zeros(3, "f")
+        figures = of_value(value, shadow) if is_number and is_of_interest else np.zeros(4, "f")
         self.records.append(Record(site, layers, [x.record for x in operands], dtype, figures))
         return _Pair(value, shadow, self.records[-1])
 
