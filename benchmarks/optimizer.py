@@ -5,6 +5,7 @@ checked against Adam in float64 NumPy. They then take turns, and the medians are
 """
 
 import argparse
+import functools
 import statistics
 import time
 from collections.abc import Callable
@@ -46,17 +47,18 @@ CONTESTANTS = {
 }
 
 
+def step(tx: Any, params: Any, state: Any, grads: Any) -> tuple[Any, Any]:
+    updates, state = tx.update(grads, state, params)
+    return optax.apply_updates(params, updates), state
+
+
 class Run:
     """One contestant's compiled step, and the parameters and state that it carries along."""
 
     def __init__(self, tx: Any, params: Any, grads: Any, donate: bool) -> None:
-        def step(params: Any, state: Any, grads: Any) -> tuple[Any, Any]:
-            updates, state = tx.update(grads, state, params)
-            return optax.apply_updates(params, updates), state
-
         params, self.grads = jax.tree.map(jnp.array, (params, grads))
         self.carry = params, jax.jit(tx.init)(params)
-        jitted = jax.jit(step, donate_argnums=(0, 1) if donate else ())
+        jitted = jax.jit(functools.partial(step, tx), donate_argnums=(0, 1) if donate else ())
         self.step: Callable[..., Any] = jitted.lower(*self.carry, self.grads).compile()
 
     def seconds_per_step(self, steps: int) -> float:
@@ -90,13 +92,42 @@ def measure(shapes: list[tuple[int, ...]], donate: bool, turns: int) -> dict[str
     return {name: statistics.median(seconds) for name, seconds in times.items()}
 
 
+def compile_times() -> None:
+    """Process time to trace and compile a step, which a busy machine does not lengthen."""
+    clip, adam = xentjax.clip_by_global_norm(1.0), xentjax.adam(LEARNING_RATE)
+    optimizers = {
+        "optax's clip": optax.clip_by_global_norm(1.0),
+        "`clip`": clip,
+        "optax's clip and Adam": optax.chain(optax.clip_by_global_norm(1.0), optax.adam(1e-3)),
+        "`chain(clip, guard(adam))`": optax.chain(clip, xentjax.skip_nonfinite(adam)),
+        "`guard(chain(clip, adam))`": xentjax.skip_nonfinite(optax.chain(clip, adam)),
+    }
+
+    def seconds(tx: Any, params: Any) -> str:
+        state, start = jax.eval_shape(tx.init, params), time.process_time()
+        jax.jit(functools.partial(step, tx), donate_argnums=(0, 1)).lower(
+            params, state, params
+        ).compile()
+        return f"{time.process_time() - start:.1f}"
+
+    print(f"| Arrays | {' | '.join(optimizers)} |\n" + "|--:" * 6 + "|")
+    for layers in 8, 25:
+        params = [jax.ShapeDtypeStruct(s, np.float32) for s in transformer(128, layers, 1000)]
+        cells = [seconds(tx, params) for tx in optimizers.values()]
+        print(f"| {len(params)} | {' | '.join(cells)} |", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--turns", type=int, default=21, help="timings of each contestant")
     parser.add_argument("--model", choices=MODELS, action="append", help="default: all")
+    parser.add_argument("--compile", action="store_true", help="time compilation instead")
     args = parser.parse_args()
 
     print(f"jax {jax.__version__}, optax {optax.__version__}, {jax.devices()[0].device_kind}\n")
+    if args.compile:
+        compile_times()
+        return
     print(
         "| Parameters | Donated | optax, ms | xentjax / optax | guarded / xentjax "
         "| guarded chain / xentjax | `apply_if_finite` / optax |\n" + "|---" * 7 + "|"

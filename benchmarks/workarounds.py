@@ -212,6 +212,13 @@ def copies_of_the_verdict() -> float:
     )
 
 
+def copies_of_the_clipping_factor() -> float:
+    """Instructions for each leaf, in the clipping of 24 leaves."""
+    leaves = [Like((8 + i,), "float32") for i in range(24)]
+    update = xentjax.clip_by_global_norm(1.0).update
+    return compiled(update, leaves, optax.EmptyState()).as_text().count(" = ") / 24
+
+
 def same(x: Any, *others: Any) -> Any:
     return x
 
@@ -247,6 +254,8 @@ CASES = [
     Case(reductions.unstored_max_and_pick, plain_max_and_pick, loss_on_the_last_axis, 0.15),
     Case(reductions.unstored_all_finite, lambda x: jnp.isfinite(x).all(), finite_check, 0.1),
     Case(reductions.uncopied_all, lambda flags: jnp.stack(flags).all(), copies_of_the_verdict, 60),
+    Case(reductions.unstored_largest, lambda x: abs(x).max(), finite_check, 0.1),
+    Case(reductions.uncopied, same, copies_of_the_clipping_factor, 100),
     Case(sums.driftless_sum, jnp.sum, mean_of_equal_losses, 8),
 ]
 

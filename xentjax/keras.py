@@ -9,8 +9,9 @@ import jax.numpy as jnp
 
 from xentjax._core.trees import is_inexact
 from xentjax._monitor.watching.watch import Watcher
+from xentjax._training.checks import state_to_check
 from xentjax._training.finite import all_finite
-from xentjax._training.guard import SkipState, state_to_check
+from xentjax._training.guard import SkipState
 from xentjax._training.loss_scale import LossScale
 
 _NEEDS = "xentjax.keras needs Keras 3 on its JAX backend"

@@ -34,6 +34,19 @@ def map_inexact(fun: Callable[[Array], Any], tree: PyTree) -> PyTree:
     return jax.tree.map(lambda leaf: fun(jnp.asarray(leaf)) if is_inexact(leaf) else leaf, tree)
 
 
+def select(take_new: Array, new: PyTree, old: PyTree) -> PyTree:
+    """`new` if `take_new`, else `old`. The result has the dtypes of `old`."""
+
+    def select_leaf(new_leaf: Any, old_leaf: Any) -> Any:
+        if new_leaf is old_leaf:
+            return old_leaf
+        if is_inexact(old_leaf):
+            new_leaf = jnp.asarray(new_leaf, jnp.result_type(old_leaf))
+        return jnp.where(take_new, new_leaf, old_leaf)
+
+    return jax.tree.map(select_leaf, new, old)
+
+
 def map_unzipped(
     fun: Callable[..., tuple[Any, ...]], outputs: int, tree: PyTree, *others: PyTree
 ) -> tuple[PyTree, ...]:

@@ -11,11 +11,13 @@ import optax
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from xentjax._core.compiled import compiled
 from xentjax._core.dtypes import accumulation_dtype
 from xentjax._core.traced_checks import checked_option, nan_where
 from xentjax._core.trees import PyTree, inexact_leaves, map_inexact
 from xentjax._training.finite import AxisName
 from xentjax._training.numerics import safe_sqrt
+from xentjax._xla.reductions import uncopied, unstored_largest
 
 
 def clip_by_global_norm(
@@ -65,6 +67,8 @@ def clip_by_global_norm(
         second = jnp.where(fits, 1, limit / jnp.where(fits, 1, norm))
         second *= nan_where(~jnp.isfinite(norm)).astype(norm.dtype)
 
+        first, second = uncopied(first), uncopied(second)
+
         def clip(grad: Array) -> Array:
             dtype = grad.dtype if jnp.iscomplexobj(grad) else norm.dtype
             clipped = grad.astype(dtype) * first.astype(dtype) * second.astype(dtype)
@@ -79,19 +83,24 @@ def _shifted_norm(leaves: list[Array], axes: tuple[Hashable, ...]) -> tuple[Arra
     """A power of two that brings the largest entry near 1, and the norm times that power."""
     dtype = accumulation_dtype(*(leaf.real.dtype for leaf in leaves))
     reals = [(jnp.abs(x) if jnp.iscomplexobj(x) else x).astype(dtype) for x in leaves]
-    largest = functools.reduce(jnp.maximum, (jnp.abs(x).max(initial=0) for x in reals))
-    largest = lax.stop_gradient(largest)
+    largest = jnp.stack([_largest(lax.stop_gradient(x)) for x in reals]).max()
     _, exponent = jnp.frexp(lax.pmax(largest, axes) if axes else largest)
     bound = jnp.finfo(dtype).maxexp - 2
-    shift = jnp.ldexp(jnp.ones((), dtype), jnp.clip(-exponent, -bound, bound))
+    shift = uncopied(jnp.ldexp(jnp.ones((), dtype), jnp.clip(-exponent, -bound, bound)))
 
     # One collective for each way of splitting, however many leaves there are.
-    sums: dict[tuple[Hashable, ...], Array] = {}
+    sums: dict[tuple[Hashable, ...], list[Array]] = {}
     for x in reals:
         split = tuple(axis for axis in axes if _differs_along(x, axis))
-        sums[split] = sums.get(split, 0) + jnp.sum(jnp.square(x * shift))
-    totals = (lax.psum(part, split) if split else part for split, part in sums.items())
+        sums.setdefault(split, []).append(jnp.sum(jnp.square(x * shift)))
+    parts = {split: jnp.stack(terms).sum() for split, terms in sums.items()}
+    totals = (lax.psum(part, split) if split else part for split, part in parts.items())
     return shift, safe_sqrt(functools.reduce(jnp.add, totals))
+
+
+@compiled
+def _largest(x: Array) -> Array:
+    return lax.platform_dependent(x, cpu=unstored_largest, default=lambda x: abs(x).max(initial=0))
 
 
 def _differs_along(x: Array, axis: Hashable) -> bool:

@@ -8,11 +8,11 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from xentjax._core.dtypes import accumulation_dtype, is_floating
-from xentjax._core.trees import PyTree, is_inexact, map_inexact
+from xentjax._core.trees import PyTree, map_inexact, select
+from xentjax._training.checks import one_per_parameter, params_to_check, state_to_check
 from xentjax._training.finite import AxisName, all_finite
 from xentjax._training.gating import GatedUpdate
-from xentjax._xla.rounding import overflow_as
+from xentjax._training.trial import Trial
 
 Tree = TypeVar("Tree")
 
@@ -64,15 +64,17 @@ def skip_nonfinite(
     def update(
         updates: PyTree, state: SkipState, params: PyTree = None, **extra_args: Any
     ) -> tuple[PyTree, SkipState]:
-        grads, old = updates, state.inner_state
-        updates, new = guarded.update(grads, old, params, **extra_args)
-        checks = extra_args.get("value"), _params_to_check(updates, params)
+        grads, old, loss = updates, state.inner_state, extra_args.get("value")
+        attempt = functools.partial(guarded.update, grads, old, params, **extra_args)
         if isinstance(guarded.update, GatedUpdate):
-            applied = all_finite(checks, axis_name=axis_name)
+            checks = params_to_check(attempt()[0], params)
+            applied = all_finite((loss, checks), axis_name=axis_name)
             updates, inner_state = guarded.update.update_if(applied, grads, old, params)
         else:
-            applied = all_finite((checks, grads, state_to_check(new, old)), axis_name=axis_name)
-            inner_state = _select(applied, new, old)
+            trial = Trial(attempt)
+            checks = grads, params_to_check(trial.updates, params), state_to_check(trial.state, old)
+            applied = all_finite((loss, one_per_parameter(*checks)), axis_name=axis_name)
+            updates, inner_state = trial.taken_if(applied, old)
         # Adding −0.0 changes no bit of any number, whereas +0.0 would turn −0.0 into +0.0.
         updates = map_inexact(lambda update: jnp.where(applied, update, -0.0), updates)
         return updates, SkipState(
@@ -140,7 +142,7 @@ def keep_if_applied(opt_state: PyTree, new: Tree, old: Tree) -> Tree:
     consecutive, _ = skip_counts(opt_state)
     if consecutive.ndim:
         raise ValueError("This state is a batch of several runs: call keep_if_applied under vmap.")
-    return _select(consecutive == 0, new, old)
+    return select(consecutive == 0, new, old)
 
 
 def raise_if_stalled(opt_state: PyTree, *, limit: int = 50) -> None:
@@ -179,44 +181,3 @@ def raise_if_stalled(opt_state: PyTree, *, limit: int = 50) -> None:
             f"steps in a row ({total} in all). None of them was applied. To find where the values "
             "are born, call xentjax.diagnose on the training step with its present arguments."
         )
-
-
-def _params_to_check(updates: PyTree, params: PyTree) -> PyTree:
-    """Arrays that are finite if the updates are, and if applying them would do no harm."""
-
-    def check(update: Any, param: Any) -> Any:
-        return _sum_to_check(update, param) if is_inexact(update) and is_inexact(param) else update
-
-    if params is None:
-        return updates
-    return jax.tree.map(check, updates, params, is_leaf=lambda update: update is None)
-
-
-@jax.jit
-def _sum_to_check(update: Array, param: Array) -> Array:
-    start = jnp.where(jnp.isinf(param), 0, param)  # such as a frozen mask of −inf
-    dtype = accumulation_dtype(param.dtype, update.dtype) if is_floating(param.dtype) else None
-    return overflow_as(jnp.asarray(start, dtype) + jnp.asarray(update, dtype), param.dtype)
-
-
-def state_to_check(new: PyTree, old: PyTree) -> list[Array]:
-    """Arrays that are finite if storing `new` in the dtypes of `old` would do no harm."""
-    pairs = zip(jax.tree.leaves(new), jax.tree.leaves(old), strict=True)
-    return [_change_to_check(*pair) for pair in pairs if is_inexact(pair[1])]
-
-
-@jax.jit
-def _change_to_check(new: Array, old: Array) -> Array:
-    unchanged = new == old.astype(new.dtype)  # such as a "best loss so far" that starts at inf
-    return jnp.where(unchanged, 0, overflow_as(new, old.dtype))
-
-
-def _select(take_new: Array, new: Tree, old: Tree) -> Tree:
-    def select_leaf(new_leaf: Any, old_leaf: Any) -> Any:
-        if new_leaf is old_leaf:
-            return old_leaf
-        if is_inexact(old_leaf):
-            new_leaf = jnp.asarray(new_leaf, jnp.result_type(old_leaf))
-        return jnp.where(take_new, new_leaf, old_leaf)
-
-    return jax.tree.map(select_leaf, new, old)

@@ -8,6 +8,7 @@ has a second result, and takes maxima of integers.
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -57,7 +58,12 @@ def decoded(codes: tuple[Array, Array], dtype: np.dtype, picks: bool) -> tuple[A
 
 
 def unstored_all_finite(x: Array) -> Array:
-    """`jnp.isfinite(x).all()` for float32 or float64. As integers, NaN and inf are the largest."""
+    """`jnp.isfinite(x).all()` for float32 or float64."""
+    return jnp.isfinite(unstored_largest(x))
+
+
+def unstored_largest(x: Array) -> Array:
+    """`jnp.abs(x).max(initial=0)` for float32 or float64. As an integer, NaN is the largest."""
     bits = lax.bitcast_convert_type(jnp.abs(x), f"int{8 * x.dtype.itemsize}")
     zero = np.zeros((), bits.dtype)
 
@@ -68,7 +74,7 @@ def unstored_all_finite(x: Array) -> Array:
     pair = (bits, bits)
     if x.ndim > 1 and x.size >= _WORTH_SEVERAL_THREADS:
         pair = largest(pair, first_axis=1)  # threads share the axis that is kept
-    return lax.max(*largest(pair, first_axis=0)) < np.array(np.inf, x.dtype).view(bits.dtype)
+    return lax.bitcast_convert_type(lax.max(*largest(pair, first_axis=0)), x.dtype)
 
 
 def uncopied_all(flags: Sequence[Array]) -> Array:
@@ -79,6 +85,18 @@ def uncopied_all(flags: Sequence[Array]) -> Array:
     """
     pair: Any = (jnp.stack(flags),) * 2
     return jnp.stack(lax.reduce(pair, (True, True), _pairwise(lax.bitwise_and), [0])).all()
+
+
+@jax.custom_jvp
+def uncopied(scalar: Array) -> Array:
+    """`scalar`, computed once. As for `uncopied_all`; jax 0.10 copies it across a barrier too."""
+    bits = lax.bitcast_convert_type(scalar, f"int{8 * scalar.dtype.itemsize}")
+    pair: Any = (jnp.stack([bits, bits]),) * 2
+    pair = lax.reduce(pair, (np.zeros((), bits.dtype),) * 2, _pairwise(lax.bitwise_or), [0])
+    return lax.bitcast_convert_type(pair[0] | pair[1], scalar.dtype)
+
+
+uncopied.defjvp(lambda primals, tangents: (uncopied(primals[0]), tangents[0]))
 
 
 def _ordered(bits: Array) -> Array:

@@ -1,0 +1,68 @@
+"""What the guard looks at: arrays that are all finite if, and only if, a step would do no harm."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from xentjax._core.compiled import compiled
+from xentjax._core.dtypes import accumulation_dtype, is_floating
+from xentjax._core.trees import PyTree, is_inexact
+from xentjax._xla.rounding import overflow_as
+
+
+def params_to_check(updates: PyTree, params: PyTree) -> PyTree:
+    """Arrays that are finite if the updates are, and if applying them would do no harm."""
+
+    def check(update: Any, param: Any) -> Any:
+        return _sum_to_check(update, param) if is_inexact(update) and is_inexact(param) else update
+
+    if params is None:
+        return updates
+    return jax.tree.map(check, updates, params, is_leaf=lambda update: update is None)
+
+
+@jax.jit
+def _sum_to_check(update: Array, param: Array) -> Array:
+    start = jnp.where(jnp.isinf(param), 0, param)  # such as a frozen mask of −inf
+    dtype = accumulation_dtype(param.dtype, update.dtype) if is_floating(param.dtype) else None
+    return overflow_as(jnp.asarray(start, dtype) + jnp.asarray(update, dtype), param.dtype)
+
+
+def state_to_check(new: PyTree, old: PyTree) -> PyTree:
+    """Arrays that are finite if storing `new` in the dtypes of `old` would do no harm."""
+    return jax.tree.map(lambda a, b: _change_to_check(a, b) if is_inexact(b) else None, new, old)
+
+
+@jax.jit
+def _change_to_check(new: Array, old: Array) -> Array:
+    unchanged = new == old.astype(new.dtype)  # such as a "best loss so far" that starts at inf
+    return jnp.where(unchanged, 0, overflow_as(new, old.dtype))
+
+
+def one_per_parameter(grads: PyTree, *others: PyTree) -> list[Array]:
+    """Merges the arrays that belong to one gradient, so that one pass checks them all.
+
+    They are those of its shape whose path ends as its own does.
+    """
+    groups = {path: [x] for path, x in jax.tree.leaves_with_path(grads) if is_inexact(x)}
+    rest = []
+    for path, x in jax.tree.leaves_with_path(others):
+        ends = (path[start:] for start in range(len(path) + 1))
+        group = next((groups[end] for end in ends if end in groups), None)
+        fits = group and is_inexact(x) and _layout(x) == _layout(group[0])
+        (group if group and fits else rest).append(x)
+    return [*map(_largest, groups.values()), *rest]
+
+
+def _layout(array: Array) -> tuple[Any, ...]:
+    return jax.typeof(array).shape, jax.typeof(array).sharding
+
+
+@compiled
+def _largest(arrays: list[Array]) -> Array:
+    sizes = [jnp.abs(array) for array in arrays]
+    dtype = accumulation_dtype(*(size.dtype for size in sizes))
+    return functools.reduce(jnp.maximum, (size.astype(dtype) for size in sizes))
