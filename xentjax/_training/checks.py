@@ -48,7 +48,7 @@ def one_per_parameter(grads: PyTree, *others: PyTree) -> list[Array]:
     They are those of its shape whose path ends as its own does.
     """
     groups = {path: [x] for path, x in jax.tree.leaves_with_path(grads) if is_inexact(x)}
-    rest = []
+    rest: list[Any] = []
     for path, x in jax.tree.leaves_with_path(others):
         ends = (path[start:] for start in range(len(path) + 1))
         group = next((groups[end] for end in ends if end in groups), None)

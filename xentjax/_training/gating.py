@@ -1,8 +1,7 @@
-"""How an optimizer helps the guard to skip a step without keeping two copies of its state.
+"""How an optimizer helps the guard to skip a step.
 
-In general the guard computes the new state, checks it, and then chooses between new and old. An
-optimizer with a `GatedUpdate` lets it check a trial step that is never stored, and then take the
-real one in place.
+In general the guard traces the step, checks all that it would store, and repeats it in place, as
+`trial.py` describes. An optimizer with a `GatedUpdate` needs only its updates checked.
 """
 
 import dataclasses

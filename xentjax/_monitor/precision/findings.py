@@ -123,7 +123,8 @@ def least_headroom(run: Run) -> Finding | None:
     record = next(x for x in candidates if x.peak >= 0.999 * top)  # and not a copy of it
     share = f"{record.peak / FLOAT16_MAX:.2%}"
     room = f"room to grow {FLOAT16_MAX / record.peak:,.1f} times" if 0 < top < FLOAT16_MAX else ""
-    detail = f"{_operation(record)} reaches {record.peak:,.{0 if record.peak > 100 else 2}f}, {share} of 65504"
+    digits = 0 if record.peak > 100 else 2
+    detail = f"{_operation(record)} reaches {record.peak:,.{digits}f}, {share} of 65504"
     return _finding(record, run, f"{detail}: {room}." if room else f"{detail}.")
 
 
