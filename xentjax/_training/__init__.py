@@ -1,1 +1,1 @@
-"""Policy, loss scale, guard, clipping, Adam, compensated rounding and monitoring."""
+"""Policy, loss scale, guard, clipping, Adam and compensated rounding."""

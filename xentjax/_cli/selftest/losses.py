@@ -37,8 +37,14 @@ def checks() -> Iterator[Check]:
             ("binary_focal_loss", teacher > 0),
         ]:
             yield _check(name, getattr(xentjax, name), getattr(exact, name), x, targets)
-        # Its slopes are rounded before the backward matmuls, and the gradients after them.
-        yield Check(f"linear_cross_entropy, {dtype}", roundings(dtype, 2), partial(_linear, dtype))
+        # Their slopes are rounded before the backward matmuls, and the gradients after them.
+        for name, compute in [
+            ("linear_cross_entropy", partial(_linear, dtype, chunk_size=384)),
+            ("linear_kl_divergence", partial(_linear_divergence, dtype)),
+        ]:
+            yield Check(f"{name}, {dtype}", roundings(dtype, 2), compute)
+    name = "linear_cross_entropy, all logits at once, float16"
+    yield Check(name, roundings("float16", 2), partial(_linear, "float16", memory_limit=2**30))
 
     # Long rows, short ones and classes that are not last are each summed in a way of their own.
     for shape, dtype in [((16, 50257), "bfloat16"), ((32768, 4), "float32")]:
@@ -91,16 +97,32 @@ def _of_probabilities(p: jax.Array, labels: jax.Array, **options: Any) -> jax.Ar
     return xentjax.cross_entropy(xentjax.logits_from_probabilities(p), labels, **options)
 
 
-def _linear(dtype: str) -> Pairs:
-    hidden, kernel = normal(0, (96, 32), dtype), normal(1, (32, 1000), dtype, 0.3)
-    labels = _labels((96, 1000))
+def _linear(dtype: str, **schedule: Any) -> Pairs:
+    labels = _labels((384, 1000))
+    loss = partial(xentjax.linear_cross_entropy, labels=labels, **schedule)
+    return _of_layer(dtype, loss, lambda logits: exact.cross_entropy(logits, labels))
+
+
+def _linear_divergence(dtype: str) -> Pairs:
+    teacher = normal(2, (384, 48), dtype), normal(3, (48, 1000), dtype, 0.3)
+    logits = f64(teacher[0]) @ f64(teacher[1])
+    return _of_layer(
+        dtype,
+        lambda *student, **options: xentjax.linear_kl_divergence(*student, *teacher, **options),
+        lambda student: exact.kl_divergence(student, logits),
+    )
+
+
+def _of_layer(
+    dtype: str, loss: Callable[..., jax.Array], right: Callable[[np.ndarray], exact.Exact]
+) -> Pairs:
+    hidden, kernel = normal(0, (384, 32), dtype), normal(1, (32, 1000), dtype, 0.3)
     # A GPU multiplies float32 as TF32 unless it is asked not to.
-    precision = "highest" if dtype == "float32" else None
-    loss = partial(xentjax.linear_cross_entropy, chunk_size=384, precision=precision)
-    value, (of_hidden, of_kernel) = _scaled_mean(loss, (0, 1))(hidden, kernel, labels)
-    right, slope = exact.cross_entropy(f64(hidden) @ f64(kernel), labels)
+    loss = partial(loss, precision="highest" if dtype == "float32" else None)
+    value, (of_hidden, of_kernel) = _scaled_mean(loss, (0, 1))(hidden, kernel)
+    right_value, slope = right(f64(hidden) @ f64(kernel))
     return [
-        (value / _LOSS_SCALE, right),
+        (value / _LOSS_SCALE, right_value),
         (of_hidden, _LOSS_SCALE * slope @ f64(kernel).T),
         (of_kernel, _LOSS_SCALE * f64(hidden).T @ slope),
     ]
