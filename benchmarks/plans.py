@@ -24,7 +24,9 @@ def losses() -> None:
     for problem in (
         Problem("bfloat16", (8192, 128256)),
         Problem("float16", (16, 135, 64, 72, 64), 1),
+        Problem("bfloat16", (64, 512, 512, 2)),
         Problem("bfloat16", (64, 512, 512, 4)),
+        Problem("bfloat16", (64, 512, 512, 8)),
         Problem("bfloat16", (32768, 128256)),  # more than 2³¹ logits
     ):
         cells = []

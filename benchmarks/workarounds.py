@@ -22,6 +22,7 @@ from jax import lax
 from jax.extend.core import jaxprs_in_params
 
 import xentjax
+from xentjax._softmax.schedules import table
 from xentjax._xla import prevent, reductions, sums
 
 Like = jax.ShapeDtypeStruct
@@ -80,6 +81,22 @@ def gradient_of_computed_logits() -> float:
     return np.abs(run(lambda a, b: gradient(a * b), a, b) - want).max()
 
 
+def gradient_of_huge_scores() -> float:
+    """The largest entry of the gradient, where every example is certain of its label."""
+    x = 1e8 * np.random.default_rng(0).standard_normal((64, 300), np.float32)
+    options = {"softcap": 3.3e8, "temperature": 0.3, "reduction": "sum"}
+    gradient = jax.grad(lambda z: xentjax.cross_entropy(z, x.argmax(1), **options))
+    return np.abs(run(gradient, x)).max()
+
+
+def gradient_on_a_gpus_schedule() -> float:
+    """Exponentials of an example, whose sum is stored for the kernel that writes its gradient."""
+    gradient = jax.grad(functools.partial(xentjax.cross_entropy, reduction="sum"))
+    with mock.patch.object(table, "TABLE", [r for r in table.TABLE if r.platform == "default"]):
+        program = compiled(gradient, Like((511, 4), "bfloat16"), Like((511,), "int32")).as_text()
+    return len(re.findall(r"f32\[511(,1)?\]\S* exponential", program))
+
+
 def loss_on_the_last_axis() -> float:
     """Temporaries over the logits' size."""
     return temporaries(xentjax.cross_entropy, Like((64, 4096), "bfloat16"), Like((64,), "int32"))
@@ -124,6 +141,18 @@ def constants_outside_loops() -> float:
     arrays = Like((24, 16), "float32"), Like((16, 1024), "float32"), Like((24,), "int32")
     module = jax.jit(jax.value_and_grad(loss)).trace(*arrays).lower(lowering_platforms=("cuda",))
     return "".join(re.findall(r"stablehlo.while.*", module.as_text())).count("<24x128xf32>")
+
+
+def constants_outside_a_users_loop() -> float:
+    """Arrays of a microbatch's size that the gradient of a `scan` over losses hands to a loop."""
+
+    def add(total: jax.Array, batch: Any) -> Any:
+        return total + xentjax.cross_entropy(*batch).sum() + xentjax.dice_loss(*batch).sum(), None
+
+    gradient = jax.grad(lambda *batches: lax.scan(add, 0.0, batches)[0])
+    module = jax.jit(gradient).lower(Like((3, 2, 5, 16), "bfloat16"), Like((3, 2, 5), "int32"))
+    loops = "".join(re.findall(r"stablehlo.while.*", module.as_text()))
+    return len(re.findall(r"<2x(5x16|16x5)x\D", loops))
 
 
 def loops_on_one_thread() -> float:
@@ -231,12 +260,20 @@ def plain_max_and_pick(values: jax.Array, is_picked: jax.Array, axis: int) -> An
 
 CASES = [
     Case(prevent.uneven_rounding, same, gradient_of_computed_logits, 0.01),
+    Case(prevent.uneven_division, jnp.divide, gradient_of_huge_scores, 1e-30),
+    Case(
+        prevent.stored_broadcasts,
+        lambda x, axis: jnp.split(x, x.shape[axis], axis),
+        gradient_on_a_gpus_schedule,
+        0,
+    ),
     Case(prevent.shared_work, same, gradient_of_kl, 0.15, ("0.10", "0.12")),
     Case(prevent.shared_work, same, gradient_of_dice, 0.5),
     Case(prevent.shared_work_with_trial, same, guarded_adam, 0.1),
     Case(prevent.hoisted_widening, lambda *both: both, loss_on_a_middle_axis, 0.5, ("0.10",)),
     Case(prevent.hoisted_widening, lambda *both: both, fused_layer, 0.5, ("0.10",)),
     Case(prevent.hoisted_constants, same, constants_outside_loops, 0),
+    Case(prevent.hoisting_from_scan, same, constants_outside_a_users_loop, 0),
     Case(prevent.serial_loop, same, loops_on_one_thread, 0, ("0.12",)),
     Case(prevent.joined_reductions, same, mean_of_equal_losses, 8),
     Case(prevent.undone_transpose, same, gradient_over_a_short_axis, 0),

@@ -12,7 +12,7 @@ def schedule(request):
     if request.param == "native":
         yield
         return
-    swap = {"cpu": "default", "default": "cpu"}
+    swap = {"cpu": "default", "default": "cpu", "tpu": "tpu"}
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(table, "TABLE", [r._replace(platform=swap[r.platform]) for r in table.TABLE])
         # A GPU spreads a block over 32 threads. A CPU walks it alone, so it gets one share.

@@ -59,6 +59,34 @@ def test_soft_targets_and_teachers(shape, axis, dtype):
         np.testing.assert_allclose(got, want, rtol=reference.rounding(dtype)[0], atol=1e-5)
 
 
+@pytest.mark.parametrize(
+    ("shape", "axis", "size"),
+    [
+        ((64, 300), 1, 30),
+        ((300, 64), 0, 1e8),
+        *(
+            pytest.param(*case, marks=pytest.mark.slow)
+            for case in [((256, 4), 1, 1e8), ((64, 300), 1, 1e8), ((300, 64), 0, 30)]
+        ),
+    ],
+)
+def test_every_pass_scales_the_logits_alike(schedule, shape, axis, size):
+    """XLA rewrites a division by a constant in some kernels only."""
+    x = size * np.random.default_rng(0).standard_normal(shape, np.float32)
+    labels, softcap, temperature = x.argmax(axis), 3.3 * size, 0.3
+
+    def loss(x):
+        options = {"softcap": softcap, "temperature": temperature, "return_statistics": True}
+        return xentjax.cross_entropy(x, labels, axis=axis, reduction="sum", **options)
+
+    got, statistics = jax.jit(jax.grad(loss, has_aux=True))(x)
+    capped = np.tanh(np.float64(x) / softcap)
+    slopes = reference.plain(np.moveaxis(softcap * capped / temperature, axis, -1), labels)[1]
+    want = np.moveaxis(slopes, -1, axis) * (1 - capped**2) / temperature
+    np.testing.assert_allclose(got, want, rtol=1e-3, atol=1e-35)  # scores up to 300 are rounded
+    np.testing.assert_array_equal(statistics.prediction, labels)
+
+
 def test_dice():
     pair, x = factors((1, 64, 3), "bfloat16")
     truth = np.eye(3)[labels := np.arange(64)[None] % 3]

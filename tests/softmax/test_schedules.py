@@ -4,6 +4,7 @@ Each is called directly, whichever platform it is for.
 """
 
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -13,15 +14,22 @@ from numpy.testing import assert_allclose
 
 from xentjax._softmax.logits import UNIFORM_WEIGHT, Logits, along
 from xentjax._softmax.schedules import reference, table
+from xentjax._softmax.statistics import statistics
 from xentjax._softmax.summary import priority
 
 
-def cases(sizes):
-    """Each row of the table, with those `(classes, axis)` for which it can be picked."""
+def cases(sizes, *jobs):
+    """Each way to do the `jobs`, with those `(classes, axis)` for which it can be picked."""
+
+    def distinct(rows):
+        return {tuple(getattr(row.schedule, job) for job in jobs): row for row in rows}.values()
+
     return [
         pytest.param(row.schedule, classes, axis, id=f"{row.platform}-{classes}-{axis}")
         for classes, axis in sizes
-        for row in table.fitting(classes).values()
+        for row in distinct(table.fitting(classes).values())
+        # A TPU has no blocks. It spreads a long row over 128 lanes, which a CPU would walk alone.
+        if row.platform != "tpu" or classes < 1000
     ]
 
 
@@ -96,7 +104,7 @@ def test_the_reference_follows_the_definitions(classes, axis):
     assert_same_summary(actual, expected)
 
 
-@pytest.mark.parametrize(("schedule", "classes", "axis"), cases(SIZES))
+@pytest.mark.parametrize(("schedule", "classes", "axis"), cases(SIZES, "summarize"))
 def test_summarize(schedule, classes, axis):
     summarize = jax.jit(schedule.summarize, static_argnums=1)
     assert_same_summary(
@@ -104,7 +112,9 @@ def test_summarize(schedule, classes, axis):
     )
 
 
-@pytest.mark.parametrize(("schedule", "classes", "axis"), cases([(3, 2), (301, 2), (27, 1)]))
+@pytest.mark.parametrize(
+    ("schedule", "classes", "axis"), cases([(3, 2), (301, 2), (27, 1)], "total", "sweep")
+)
 def test_total_and_sweep(schedule, classes, axis):
     def terms(logits, scale):
         return {"one": scale * logits.targets, "other": logits.targets * logits.class_weights}
@@ -123,6 +133,46 @@ def test_total_and_sweep(schedule, classes, axis):
     logits = logits.replace(targets=logits.targets + 1)
     actual, expected = jax.jit(lambda x: (both(schedule, x), both(reference.Schedule(), x)))(logits)
     jax.tree.map(functools.partial(assert_allclose, rtol=2e-6, strict=True), actual, expected)
+
+
+@pytest.mark.parametrize(
+    ("classes", "axis", "order"),
+    [(4, 2, 1), *(pytest.param(*case, marks=pytest.mark.slow) for case in [(2, 0, 1), (3, 1, 2)])],
+)
+def test_a_sweep_that_computes_the_statistics_again(monkeypatch, classes, axis, order):
+    logits = logits_with_everything(classes, axis)
+    logits = logits.replace(live=np.arange(6).reshape(logits.labels.shape) != 3)
+
+    def derivative_on(schedule):
+        def loss(values):
+            stats = statistics(logits.replace(values=values))
+            terms = stats.label_loss, stats.logsumexp(), stats.entropy, stats.weighted_loss("prior")
+            return sum(terms).sum()
+
+        monkeypatch.setattr(table, "TABLE", [table.Row("default", np.inf, schedule)])
+        return jax.jit((jax.grad if order == 1 else jax.hessian)(loss))(logits.values)
+
+    actual = derivative_on(table.fitting(classes)["default"].schedule)
+    assert_allclose(actual, derivative_on(reference.Schedule()), rtol=3e-6, atol=3e-7)
+
+
+def test_the_leading_class_is_found_in_scores_that_rounded_differently():
+    scores = np.float32([[30, 10, 5], [30, 29.7, -9]])
+    stats = statistics(Logits(scores, along(np.arange(3), 1, 2), axis=1))
+    for direction in (-np.inf, np.inf):
+        leads = stats.leads(np.nextafter(scores, np.float32(direction)))
+        np.testing.assert_array_equal(leads, [[True, False, False]] * 2)
+
+
+def test_a_tpu_reduces_the_classes_as_they_lie():
+    def summarize(values):
+        logits = Logits(values, along(jnp.arange(1031), 1, 2), axis=1, shards=1)
+        return statistics(logits)
+
+    traced = jax.jit(summarize).trace(jax.ShapeDtypeStruct((8, 1031), jnp.bfloat16))
+    module = traced.lower(lowering_platforms=("tpu",)).as_text()
+    assert module.count("stablehlo.reduce(") == 1
+    assert not re.search(r"stablehlo.(pad|reshape|transpose|\w*slice) .*8x1031x", module)
 
 
 def test_a_platform_takes_its_first_row_that_fits(monkeypatch):

@@ -15,6 +15,7 @@ from xentjax._losses.options.labels import check_label_shape, poison
 from xentjax._losses.options.softmax import Softmax, on_any_mesh
 from xentjax._softmax.arithmetic import divide, weigh
 from xentjax._softmax.statistics import statistics
+from xentjax._xla import accurate
 
 
 def focal_loss(
@@ -69,7 +70,7 @@ def _focal_loss(
     losses = stats.label_loss
     assert losses is not None
     # expm1 keeps the digits of a small miss, and exp those of a large one's slope.
-    miss = jnp.where(losses < 1, -jnp.expm1(-losses), 1 - jnp.exp(-losses))
+    miss = jnp.where(losses < 1, -accurate.expm1(-losses), 1 - accurate.exp(-losses))
     weight = softmax.weight_of(labels, losses.dtype)
     losses = weigh(weight, focus(losses, miss, gamma.astype(losses.dtype)))
     losses = poison(losses, labels, live, logits.shape[softmax.axis])
@@ -95,5 +96,5 @@ def _focus_jvp(primals: tuple[jax.Array, ...], tangents: tuple[jax.Array, ...]) 
 
 def _power(base: jax.Array, exponent: jax.Array) -> tuple[jax.Array, jax.Array]:
     """`base^exponent`, and the logarithm that it came from."""
-    log = jnp.log(jnp.where(base == 0, 1, base))
-    return jnp.where((base == 0) & (exponent > 0), 0, jnp.exp(exponent * log)), log
+    log = accurate.log(jnp.where(base == 0, 1, base))
+    return jnp.where((base == 0) & (exponent > 0), 0, accurate.exp(exponent * log)), log

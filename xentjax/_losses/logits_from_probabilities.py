@@ -12,6 +12,7 @@ from xentjax._core.compiled import compiled
 from xentjax._core.dtypes import accumulation_dtype
 from xentjax._losses.options import arguments
 from xentjax._losses.options.arguments import Data
+from xentjax._xla import accurate
 
 
 def logits_from_probabilities(probabilities: Data, *, binary: bool = False) -> jax.Array:
@@ -58,11 +59,13 @@ def _floor(p: jax.Array, narrow: np.dtype) -> jax.Array:
 def _logit(p: jax.Array, narrow: np.dtype, binary: bool) -> jax.Array:
     yes = _floor(p, narrow)
     if not binary:
-        return jnp.log(yes)
+        return accurate.log(yes)
     no = _floor(1 - p, narrow)
     # Near one half the two logarithms would cancel.
     return jnp.where(
-        jnp.abs(p - 0.5) < 0.25, jnp.log1p((2 * p - 1) / no), jnp.log(yes) - jnp.log(no)
+        jnp.abs(p - 0.5) < 0.25,
+        accurate.log1p((2 * p - 1) / no),
+        accurate.log(yes) - accurate.log(no),
     )
 
 

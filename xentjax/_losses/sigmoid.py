@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from xentjax._softmax.logits import Logits
 from xentjax._softmax.overlaps import Sums, sums_of
 from xentjax._softmax.tangents import Moving, linearized, moving_fields
-from xentjax._xla import prevent
+from xentjax._xla import accurate, prevent
 
 
 def sigmoids(x: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -22,7 +22,7 @@ def sigmoids(x: jax.Array) -> tuple[jax.Array, jax.Array]:
 @jax.custom_jvp
 def sigmoid_losses(x: jax.Array) -> tuple[jax.Array, jax.Array]:
     """`−log σ(x)` and `−log σ(−x)`: the losses for a target of 1 and of 0."""
-    shared = jnp.log1p(_decay(x))
+    shared = accurate.log1p(_decay(x))
     return shared + jnp.where(x > 0, 0, -x), shared + jnp.where(x > 0, x, 0)
 
 
@@ -58,4 +58,4 @@ def _plain_overlaps(logits: Logits, apart: bool) -> Sums:
 
 def _decay(x: jax.Array) -> jax.Array:
     """`exp(−|x|)`. Every use selects on `x > 0` alike, so derivatives are right at 0 too."""
-    return jnp.exp(jnp.where(x > 0, -x, x))
+    return accurate.exp(jnp.where(x > 0, -x, x))

@@ -11,6 +11,7 @@ from xentjax._softmax.logits import Logits
 from xentjax._softmax.passes import sum_over_classes, tangent_of
 from xentjax._softmax.statistics import Statistics, statistics
 from xentjax._softmax.tangents import linearized
+from xentjax._xla import accurate
 
 
 @jax.custom_jvp
@@ -28,7 +29,7 @@ def gap_terms(
     """`q` times the teacher's score less the student's, each counted from its own top."""
     z, target = student.scores(), teacher.scores()
     below = target - teacher_top
-    q = jnp.exp(below) / total
+    q = accurate.exp(below) / total
     term = q * (keep(q != 0, below) - keep(q != 0, z - student_top))
     return jnp.where(target == -jnp.inf, 0, jnp.where(z == -jnp.inf, jnp.inf, term))
 

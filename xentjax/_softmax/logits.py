@@ -10,6 +10,7 @@ import numpy as np
 
 from xentjax._core.dtypes import accumulation_dtype
 from xentjax._softmax.arithmetic import keep
+from xentjax._xla import accurate, prevent
 
 UNIFORM_WEIGHT = 2.0**-24  # tiny, so that sums over logits masked with `finfo.min` stay finite
 _STATIC = {"static": True}
@@ -46,7 +47,11 @@ class Logits:
         return accumulation_dtype(self.values.dtype)
 
     def scores(self) -> jax.Array:
-        """The softmax's input, with `-inf` for a dropped class."""
+        """The softmax's input, with `-inf` for a dropped class.
+
+        Every pass gets the same bits: widening is exact, `values` is rounded once for all, and the
+        options leave the compiler no quotient to rewrite and no product to fuse into a later sum.
+        """
         z = self.values.astype(self.dtype)
         if self.softcap is not None or self.temperature is not None:
             # What is dropped or infinite must stay out of the options' own derivatives.
@@ -60,13 +65,14 @@ class Logits:
 
     def _rescale(self, z: jax.Array) -> jax.Array:
         if self.softcap is not None:
-            z = self.softcap * _tanh(z / self.softcap)
+            z = self.softcap * _tanh(prevent.uneven_division(z, self.softcap))
         if self.temperature is None:
             return z
         z = z if self.shift is None else z - self.shift
-        overflows = jnp.isinf(z / self.temperature)  # which must neither drop a class nor give NaN
+        # An overflow must neither drop a class nor give NaN.
+        overflows = jnp.isinf(prevent.uneven_division(z, self.temperature))
         largest = jnp.finfo(z.dtype).max
-        scaled = keep(~overflows, z) / self.temperature
+        scaled = prevent.uneven_division(keep(~overflows, z), self.temperature)
         return jnp.where(overflows, jnp.where(z > 0, largest, -largest), scaled)
 
     def weightings(self, scores: jax.Array) -> dict[str, jax.Array]:
@@ -126,12 +132,12 @@ def full_shape(tree: Any) -> tuple[int, ...]:
 
 @jax.custom_jvp
 def _tanh(x: jax.Array) -> jax.Array:
-    return jnp.tanh(x)
+    return accurate.tanh(x)
 
 
 @_tanh.defjvp
 def _tanh_jvp(primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> tuple[jax.Array, jax.Array]:
     # JAX's own slope, 1 − tanh², is exactly zero from |x| = 9 on.
     (x,), (dx,) = primals, tangents
-    e = jnp.exp(-2 * jnp.where(x > 0, x, -x))
+    e = accurate.exp(-2 * jnp.where(x > 0, x, -x))
     return _tanh(x), 4 * e / jnp.square(1 + e) * dx

@@ -17,7 +17,7 @@ from xentjax._softmax.logits import Logits
 from xentjax._softmax.passes import sum_over_classes, sweep
 from xentjax._softmax.statistics import Statistics, statistics
 from xentjax._softmax.tangents import moving_fields
-from xentjax._xla import prevent
+from xentjax._xla import accurate, prevent
 from xentjax._xla.sums import driftless_sum
 
 Sums: TypeAlias = list[jax.Array]
@@ -59,9 +59,14 @@ def _both_sides(logits: Logits, stats: Statistics) -> tuple[jax.Array, jax.Array
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _overlaps(apart: bool, logits: Logits, stats: Statistics) -> Sums:
+    return prevent.hoisting_from_scan(functools.partial(_in_passes, apart))(logits, stats)
+
+
+def _in_passes(apart: bool, logits: Logits, stats: Statistics) -> Sums:
     sums = []
     if stats.label_loss is not None:  # the hits then need no pass over the logits
-        sums.append(_sum_over_pixels(_by_truth(logits, jnp.exp(-stats.label_loss), 0), logits))
+        hits = _by_truth(logits, accurate.exp(-stats.label_loss), 0)
+        sums.append(_sum_over_pixels(hits, logits))
     for index in range(len(sums), 3 if apart else 2):
         logits = prevent.shared_work(logits)
         sums.append(sums_of(logits, *_both_sides(logits, stats), apart)[index])

@@ -1,5 +1,6 @@
 """The three kinds of pass over the logits, each on the schedule that the table picks."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -9,14 +10,16 @@ import jax.numpy as jnp
 from xentjax._core.meshes import possible_shards
 from xentjax._softmax.logits import Logits, view
 from xentjax._softmax.schedules import table
+from xentjax._softmax.schedules.reference import Renewal
 from xentjax._softmax.summary import Summary, along_axis, merge
 from xentjax._softmax.tangents import moving_fields
+from xentjax._xla import prevent
 
 
 def summarize(logits: Logits) -> Summary:
     """The summary of the classes in `logits`, which may be only some of all."""
     parts, axis, classes = _in_shards(logits.replace(live=None), logits)
-    summary = table.run(classes, "summarize", lambda job, parts: job(parts, axis), parts)
+    summary = _reduce(classes, "summarize", lambda job, parts: job(parts, axis), parts)
     if axis == logits.axis:
         return summary
     return jax.tree.map(lambda v: v.squeeze(logits.axis), merge(summary, *along_axis(logits.axis)))
@@ -25,27 +28,43 @@ def summarize(logits: Logits) -> Summary:
 def sum_over_classes(terms: Callable[..., Any], logits: Logits, *others: Any) -> Any:
     """Sums each array of `terms(logits, *others)`, which is elementwise, without storing it."""
     parts, axis, classes = _in_shards((logits, *others), logits)
-    sums = table.run(classes, "total", lambda job, parts: job(terms, parts, axis), parts)
+    sums = _reduce(classes, "total", lambda job, parts: job(terms, parts, axis), parts)
     return sums if axis == logits.axis else jax.tree.map(lambda v: v.sum(logits.axis), sums)
 
 
-def sweep(function: Callable[..., Any], primals: tuple[Logits, ...], *others: Any) -> Any:
+def sweep(
+    function: Callable[..., Any], primals: tuple[Logits, ...], *others: Any, renewal: Renewal = None
+) -> Any:
     """Calls `function(primals, *others)`, the elementwise pass that writes a gradient."""
-    classes = primals[0].values.shape[primals[0].axis]
-    return table.run(classes, "sweep", lambda job, args: job(function, *args), (primals, *others))
+    logits, operands = primals[0], (primals, *others)
+    if logits.axis_name is not None or shards_of(logits, operands) > 1:
+        renewal = None  # a summary would need the other devices' classes
+
+    def call(job: Callable[..., Any], operands: Any) -> Any:
+        return job(function, *operands, renewal=renewal)
+
+    return table.run(logits.values.shape[logits.axis], "sweep", call, operands)
 
 
 def tangent_of(
-    rule: Callable[..., Any], primals: tuple[Logits, ...], tangents: Any, *others: Any
+    rule: Callable[..., Any],
+    primals: tuple[Logits, ...],
+    tangents: Any,
+    *others: Any,
+    renewal: Renewal = None,
 ) -> Any:
     """Sweeps `rule(primals, tangents, *others)` so that reverse mode keeps its arguments alone."""
-    recomputed = jax.checkpoint(lambda *arguments: sweep(rule, *arguments), prevent_cse=False)
+    recomputed = jax.checkpoint(functools.partial(sweep, rule, renewal=renewal), prevent_cse=False)
     return recomputed(primals, [moving_fields(t) for t in tangents], *others)
 
 
 def shards_of(logits: Logits, others: Any) -> int:
     """Into how many parts the classes may be sharded."""
     return logits.shards or possible_shards((logits, others), logits.values.shape[logits.axis])
+
+
+def _reduce(classes: int, job: table.Job, call: Callable[[Any, Any], Any], operands: Any) -> Any:
+    return prevent.hoisting_from_scan(functools.partial(table.run, classes, job, call))(operands)
 
 
 def _in_shards(operands: Any, logits: Logits) -> tuple[Any, int, int]:

@@ -13,6 +13,7 @@ from xentjax._softmax.logits import Logits
 from xentjax._softmax.passes import summarize, tangent_of
 from xentjax._softmax.summary import Summary, across_devices, merge
 from xentjax._softmax.tangents import Moving, linearized
+from xentjax._xla import accurate
 
 
 class Statistics(NamedTuple):
@@ -32,7 +33,7 @@ class Statistics(NamedTuple):
 
     def log_total(self) -> jax.Array:
         """`log Σ exp(z − top)`."""
-        return jnp.log1p(self.rest)
+        return accurate.log1p(self.rest)
 
     def logsumexp(self) -> jax.Array:
         return self.top + self.log_total()
@@ -47,12 +48,16 @@ class Statistics(NamedTuple):
         The second is 1 for the leading class, whose `p − 1` the first holds to full precision.
         """
         leads = self.leads(scores)
-        small = jnp.where(leads, -self.rest, jnp.exp(scores - self.top)) * (1 / (1 + self.rest))
-        return small, leads.astype(small.dtype)
+        small = jnp.where(leads, -self.rest, accurate.exp(scores - self.top))
+        return small * (1 / (1 + self.rest)), leads.astype(small.dtype)
 
     def leads(self, scores: jax.Array) -> jax.Array:
-        """True for the class that holds most of the probability, if there is one."""
-        return (scores == self.top) & (self.rest < 0.75)
+        """True for the class that holds most of the probability, if there is one.
+
+        The fused layer multiplies its logits out again, and they may round differently. So it is
+        told by a margin: with `rest` under 0.75, any other is `−log 0.75`, or 0.28, below the top.
+        """
+        return (scores - self.top > -0.125) & (self.rest < 0.75)
 
 
 @jax.custom_jvp
@@ -65,8 +70,23 @@ def _statistics_jvp(
     primals: tuple[Logits], tangents: tuple[Logits]
 ) -> tuple[Statistics, Statistics]:
     (logits,), result = primals, statistics(*primals)
-    tangent = tangent_of(statistics_tangent, primals, tangents, result)
+    tangent = tangent_of(statistics_tangent, primals, tangents, result, renewal=_renewed)
     return result, tangent if logits.axis_name is None else lax.psum(tangent, logits.axis_name)
+
+
+def _renewed(summary: Summary, logits: Logits, kept: Statistics) -> Statistics:
+    """`kept`, with the `top` and `rest` of a `summary` that was computed again."""
+    top, rest, *_ = finish(summary, logits.live, None)
+    return kept._replace(top=_standing_in(top, kept.top), rest=_standing_in(rest, kept.rest))
+
+
+@jax.custom_jvp
+def _standing_in(copy: jax.Array, original: jax.Array) -> jax.Array:
+    """`copy`, with the tangent of `original`."""
+    return copy
+
+
+_standing_in.defjvps(None, lambda tangent, copy, *_: jnp.broadcast_to(tangent, copy.shape))
 
 
 def finish(summary: Summary, live: jax.Array | None, axis_name: Any) -> Statistics:
@@ -78,8 +98,8 @@ def finish(summary: Summary, live: jax.Array | None, axis_name: Any) -> Statisti
         summary = harmless._replace(top=keep(live, summary.top))
     top, rest, label, masses, spreads, depth, winner = summary
     rest += top - top  # NaN if `top` is infinite; a NaN constant would trip `jax_debug_nans`
-    label_loss = None if label is None else jnp.abs(top - label) + jnp.log1p(rest)
-    entropy = None if depth is None else jnp.log1p(rest) + depth / (1 + rest)
+    label_loss = None if label is None else jnp.abs(top - label) + accurate.log1p(rest)
+    entropy = None if depth is None else accurate.log1p(rest) + depth / (1 + rest)
     return Statistics(top, rest, label_loss, masses, spreads, entropy, winner)
 
 
@@ -102,7 +122,7 @@ def statistics_tangent(
 
     (z, weights), (dz, d_weights) = linearized(read, primals, tangents)
     present, leads, rest = z != -jnp.inf, stats.leads(z), stats.rest
-    e = _exp(z - stats.top, leads)
+    e = accurate.exp(keep(~leads, z - stats.top))  # the leader's is 1, and cannot move
     d_label_loss = None
     if logits.labels is not None:
         slope = jnp.where(logits.is_label() & present, (e - 1) - rest, e)
@@ -121,12 +141,3 @@ def statistics_tangent(
         surprise = gap + (stats.log_total() - stats.entropy)  # −log p, less its mean
         d_entropy, d_winner = total(e / (1 + rest) * surprise * dz), jnp.zeros_like(d_top)
     return Statistics(d_top, d_rest, d_label_loss, d_masses, d_spreads, d_entropy, d_winner)
-
-
-@jax.custom_jvp
-def _exp(x: jax.Array, is_fixed: jax.Array) -> jax.Array:
-    """`exp(x)`. Where `x` is a difference that cannot move, its derivative is exactly zero."""
-    return jnp.exp(x)
-
-
-_exp.defjvps(lambda dx, e, x, is_fixed: e * keep(~is_fixed, dx), None)

@@ -9,7 +9,7 @@ from jax import lax
 
 from xentjax._softmax.arithmetic import weigh
 from xentjax._softmax.logits import Logits
-from xentjax._xla import prevent
+from xentjax._xla import accurate, prevent
 
 _FIRST = 0x7F000000  # the bits of 2¹²⁷
 
@@ -76,7 +76,7 @@ def merge_pair(a: Summary, b: Summary) -> Summary:
         + weigh(ordered(a.masses[name], b.masses[name])[1], gap)
         for name in a.spreads
     }
-    merged = Summary(top, top_rest + (1 + low_rest) * jnp.exp(-gap), label, masses, spreads)
+    merged = Summary(top, top_rest + (1 + low_rest) * accurate.exp(-gap), label, masses, spreads)
     if a.depth is None or b.depth is None:
         return merged
     top_depth, low_depth = ordered(a.depth, b.depth)
@@ -116,7 +116,7 @@ def merge(parts: Summary, maximum: Reducer, total: Reducer) -> Summary:
 def rest_terms(parts: Summary, top: jax.Array) -> tuple[jax.Array, jax.Array]:
     """What each part adds to `rest` under a common `top`, and whether it leaves a 1 out."""
     tied = parts.top == top
-    return jnp.where(tied, parts.rest, (1 + parts.rest) * jnp.exp(parts.top - top)), tied
+    return jnp.where(tied, parts.rest, (1 + parts.rest) * accurate.exp(parts.top - top)), tied
 
 
 def spread_terms(parts: Summary, top: jax.Array) -> dict[str, jax.Array]:
@@ -145,7 +145,7 @@ def weighted_terms(logits: Logits, top: jax.Array) -> tuple[dict[str, jax.Array]
 
 def _deepened(depth: jax.Array, rest: jax.Array, gap: jax.Array) -> jax.Array:
     """A part's `depth` below a top that is higher by `gap`."""
-    share = jnp.exp(-gap)
+    share = accurate.exp(-gap)
     return jnp.where(share == 0, 0, share * (depth + (1 + rest) * gap))
 
 

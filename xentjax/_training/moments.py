@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 from xentjax._core.dtypes import accumulation_dtype
 from xentjax._training.numerics import hypot, safe_sqrt
 from xentjax._training.rounding import dither, saturate, store_as
-from xentjax._xla import prevent
+from xentjax._xla import accurate, prevent
 
 
 class Coefficients(NamedTuple):
@@ -60,8 +60,8 @@ def coefficients(
 
 def _share_seen(decay: Array, step: Array) -> Array:
     """The bias correction `1 − decay**step`, without its cancellation."""
-    log_decay = jnp.log1p(jnp.where(decay == 0, 0, decay - 1))
-    return jnp.where(decay == 0, 1, -jnp.expm1(step * log_decay))
+    log_decay = accurate.log1p(jnp.where(decay == 0, 0, decay - 1))
+    return jnp.where(decay == 0, 1, -accurate.expm1(step * log_decay))
 
 
 @jax.jit

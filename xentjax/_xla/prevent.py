@@ -20,6 +20,20 @@ def uneven_rounding(x: Array) -> Array:
 uneven_rounding.defjvp(lambda primals, tangents: (uneven_rounding(primals[0]), tangents[0]))
 
 
+def uneven_division(x: Array, scalar: Array) -> Array:
+    """`x / scalar`. XLA would divide in some kernels, and multiply by the reciprocal in others."""
+    return x * (1 / uneven_rounding(scalar))  # a folded constant may round unlike a GPU's quotient
+
+
+def stored_broadcasts(x: Array, axis: int) -> list[Array]:
+    """Each slice of `x` along `axis`, broadcast to the shape of `x`.
+
+    XLA would move a plain broadcast past the work that is done on it, and store that work's result.
+    """
+    never = x < x  # which XLA does not know of floats
+    return [jnp.where(never, x, one) for one in jnp.split(x, x.shape[axis], axis)]
+
+
 def shared_work(operands: Tree) -> Tree:
     """XLA would store what two passes over `operands` both compute, such as a float32 copy.
 
@@ -50,6 +64,11 @@ def hoisted_constants(loop: Callable[..., Tree]) -> Callable[..., Tree]:
     hidden = jax.custom_jvp(loop)
     hidden.defjvp(lambda primals, tangents: jax.jvp(loop, primals, tangents))
     return hidden
+
+
+def hoisting_from_scan(function: Callable[..., Tree]) -> Callable[..., Tree]:
+    """As `hoisted_constants`, for a `function` that is called in a user's loop."""
+    return jax.checkpoint(function, prevent_cse=False)
 
 
 def serial_loop(index: Array) -> Array:

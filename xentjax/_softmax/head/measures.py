@@ -16,6 +16,7 @@ from xentjax._softmax.passes import sum_over_classes, summarize, tangent_of
 from xentjax._softmax.statistics import Statistics, finish, statistics_tangent
 from xentjax._softmax.summary import Reducer, Summary, across_devices, gap_to
 from xentjax._softmax.tangents import Moving
+from xentjax._xla import accurate
 
 
 class Measure(NamedTuple):
@@ -62,7 +63,7 @@ class _Contrast(NamedTuple):
         """`gap`, from the higher tops of those summaries."""
         rise = gap_to(teacher.top, self.teacher.top)
         shift = gap_to(student.top, self.student.top) - rise
-        share = jnp.exp(-rise)
+        share = accurate.exp(-rise)
         moved = share * (self.gap + (1 + self.teacher.rest) * shift)
         moved = keep((self.teacher.top != -jnp.inf) & (share != 0), moved)
         return jnp.where(self.gap == jnp.inf, jnp.inf, moved)  # however small the teacher's share

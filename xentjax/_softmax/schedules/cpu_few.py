@@ -8,14 +8,13 @@ import jax.numpy as jnp
 
 from xentjax._softmax.logits import Logits
 from xentjax._softmax.schedules import blocks
-from xentjax._softmax.schedules.reference import Schedule
-from xentjax._softmax.summary import Summary, of_each_class, reduce_along
+from xentjax._softmax.schedules.reference import Schedule, in_one_reduction
+from xentjax._softmax.summary import Summary, of_each_class
 from xentjax._xla import prevent
 
 
 def summarize(logits: Logits, axis: int) -> Summary:
-    summary = reduce_along(of_each_class(logits), axis)
-    return jax.tree.map(lambda v: jnp.expand_dims(v, axis), summary)
+    return in_one_reduction(of_each_class(logits), axis)
 
 
 def total(terms: Callable[..., Any], operands: tuple[Any, ...], axis: int) -> Any:
@@ -26,7 +25,7 @@ def total(terms: Callable[..., Any], operands: tuple[Any, ...], axis: int) -> An
     return blocks.fold(of_block, blocks.add, operands, axis)
 
 
-def sweep(function: Callable[..., Any], primals: tuple[Logits, ...], *others: Any) -> Any:
+def sweep(function: Callable[..., Any], primals: tuple[Logits, ...], *others: Any, **_: Any) -> Any:
     """A CPU cannot vectorise over a short last axis, but transposes the gradient quickly."""
     axis = primals[0].axis
     if not 0 < axis == primals[0].values.ndim - 1:

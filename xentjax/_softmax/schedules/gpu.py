@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from xentjax._softmax.logits import Logits, along, full_shape, view
-from xentjax._softmax.schedules.reference import Schedule, total
+from xentjax._softmax.schedules.reference import Schedule, in_one_reduction, total
 from xentjax._softmax.summary import (
     Summary,
     along_axis,
@@ -51,7 +51,7 @@ def _merge(read: Callable[[Any], Summary], operands: Any, axis: int) -> Summary:
     shape = full_shape(operands)
     classes = shape[axis]
     if classes <= _BLOCK:
-        return jax.tree.map(lambda v: jnp.expand_dims(v, axis), reduce_along(read(operands), axis))
+        return in_one_reduction(read(operands), axis)
     size = next((n for n in range(_BLOCK, _BLOCK // 3, -2) if classes % n == 0), _BLOCK)
     layout = -(-classes // size), size
     padded = layout[0] * size

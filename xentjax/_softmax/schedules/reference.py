@@ -1,13 +1,15 @@
 """The interface of a schedule, and the plain schedule that all others must agree with."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
 
 from xentjax._softmax.logits import Logits
-from xentjax._softmax.summary import Summary, along_axis, merge, of_each_class
+from xentjax._softmax.summary import Summary, along_axis, merge, of_each_class, reduce_along
+
+Renewal: TypeAlias = Callable[[Summary, Logits, Any], Any] | None
 
 
 def summarize(logits: Logits, axis: int) -> Summary:
@@ -15,13 +17,24 @@ def summarize(logits: Logits, axis: int) -> Summary:
     return merge(of_each_class(logits), *along_axis(axis))
 
 
+def in_one_reduction(parts: Summary, axis: int) -> Summary:
+    """Merges the parts along `axis`, which is kept with size 1, reading each of them once."""
+    return jax.tree.map(lambda v: jnp.expand_dims(v, axis), reduce_along(parts, axis))
+
+
 def total(terms: Callable[..., Any], operands: tuple[Any, ...], axis: int) -> Any:
     """Sums each array of `terms(*operands)`, an elementwise function, over `axis`, keeping it."""
     return jax.tree.map(lambda v: jnp.sum(v, axis, keepdims=True), terms(*operands))
 
 
-def sweep(function: Callable[..., Any], primals: tuple[Logits, ...], *others: Any) -> Any:
-    """Calls `function(primals, *others)`, the elementwise pass that writes a gradient."""
+def sweep(
+    function: Callable[..., Any], primals: tuple[Logits, ...], *others: Any, renewal: Renewal = None
+) -> Any:
+    """Calls `function(primals, *others)`, the elementwise pass that writes a gradient.
+
+    Given a `renewal`, a schedule may summarise the logits again and replace the last of `others` by
+    `renewal(summary, logits, last)`, so that it need not be stored.
+    """
     return function(primals, *others)
 
 

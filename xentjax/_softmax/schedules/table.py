@@ -3,12 +3,14 @@
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 from jax import lax
 
-from xentjax._softmax.schedules import cpu, cpu_few, gpu, gpu_few
+from xentjax._softmax.schedules import cpu, cpu_few, gpu, gpu_few, tpu
 from xentjax._softmax.schedules.reference import Schedule
+
+Job: TypeAlias = Literal["summarize", "total", "sweep"]
 
 
 class Row(NamedTuple):
@@ -21,6 +23,8 @@ class Row(NamedTuple):
 TABLE = (
     Row("cpu", 8, cpu_few.SCHEDULE),
     Row("cpu", math.inf, cpu.SCHEDULE),
+    Row("tpu", 8, Schedule(gpu_few.summarize)),
+    Row("tpu", math.inf, tpu.SCHEDULE),
     Row("default", 8, gpu_few.SCHEDULE),
     Row("default", math.inf, gpu.SCHEDULE),
 )
@@ -33,7 +37,7 @@ def fitting(classes: int) -> dict[str, Row]:
 
 def run(
     classes: int,
-    job: Literal["summarize", "total", "sweep"],
+    job: Job,
     call: Callable[[Any, Any], Any],
     operands: Any,
 ) -> Any:
