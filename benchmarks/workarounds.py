@@ -171,12 +171,10 @@ def mean_of_equal_losses() -> float:
 
 
 def gradient_over_a_short_axis() -> float:
-    """Exponentials computed with 4 classes on the last axis, which does not vectorise."""
-    gradient = jax.grad(functools.partial(xentjax.cross_entropy, reduction="sum"))
+    """Flags of a whole example in the kernel that writes the gradient of its 4 classes."""
+    gradient = jax.grad(functools.partial(xentjax.cross_entropy, ignore_index=0, reduction="sum"))
     program = compiled(gradient, Like((512, 4), "bfloat16"), Like((512,), "int32")).as_text()
-    return len(
-        re.findall(r"f32\[512,4\]\{1,0\} exponential|f32\[4,512\]\{0,1\} exponential", program)
-    )
+    return len(re.findall(r"pred\[512,4\]\S* broadcast", program))
 
 
 def half_matmuls() -> float:
@@ -276,7 +274,7 @@ CASES = [
     Case(prevent.hoisting_from_scan, same, constants_outside_a_users_loop, 0),
     Case(prevent.serial_loop, same, loops_on_one_thread, 0, ("0.12",)),
     Case(prevent.joined_reductions, same, mean_of_equal_losses, 8),
-    Case(prevent.undone_transpose, same, gradient_over_a_short_axis, 0),
+    Case(prevent.branch_on_each_row, lambda flags, _: flags, gradient_over_a_short_axis, 0),
     Case(prevent.folded_transpose, same, half_matmuls, 0, ("0.10",)),
     Case(prevent.dropped_result, same, loss_without_labels, 0.15),
     Case(prevent.call_in_reduction, same, calls_in_reductions, 0),

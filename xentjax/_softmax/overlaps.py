@@ -14,7 +14,7 @@ from xentjax._core.meshes import varying_like
 from xentjax._softmax.arithmetic import keep
 from xentjax._softmax.linear_map import linear_map
 from xentjax._softmax.logits import Logits
-from xentjax._softmax.passes import sum_over_classes, sweep
+from xentjax._softmax.passes import sum_over_classes
 from xentjax._softmax.statistics import Statistics, statistics
 from xentjax._softmax.tangents import moving_fields
 from xentjax._xla import accurate, prevent
@@ -119,11 +119,7 @@ def _gradient(fixed: tuple[Logits, Statistics], cotangents: list[Any]) -> jax.Ar
         small, lead, dp = pull(*operands)
         return lead * dp, small * dp
 
-    def gradient(
-        primals: tuple[Logits], others: Any, of_lead: jax.Array, of_small: jax.Array
-    ) -> jax.Array:
-        small, lead, dp = pull(*primals, *others)
-        slope = keep(primals[0].live, (lead + small) * ((dp - of_lead) - of_small))
-        return slope.astype(logits.values.dtype)
-
-    return sweep(gradient, (logits,), operands[1:], *sum_over_classes(terms, *operands))
+    of_lead, of_small = sum_over_classes(terms, *operands)
+    small, lead, dp = pull(*operands)
+    slope = keep(logits.live, (lead + small) * ((dp - of_lead) - of_small))
+    return slope.astype(logits.values.dtype)

@@ -56,8 +56,9 @@ class Statistics(NamedTuple):
 
         The fused layer multiplies its logits out again, and they may round differently. So it is
         told by a margin: with `rest` under 0.75, any other is `−log 0.75`, or 0.28, below the top.
+        One comparison serves, because a flag for a whole example keeps a CPU from vectorising.
         """
-        return (scores - self.top > -0.125) & (self.rest < 0.75)
+        return scores - self.top > jnp.where(self.rest < 0.75, -0.125, jnp.inf)
 
 
 @jax.custom_jvp

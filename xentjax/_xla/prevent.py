@@ -81,9 +81,12 @@ def joined_reductions(partial_sums: Tree) -> Tree:
     return lax.optimization_barrier(partial_sums)
 
 
-def undone_transpose(tree: Tree) -> Tree:
-    """XLA would cancel a transposition and its inverse round elementwise work."""
-    return jax.tree.map(lambda v: lax.optimization_barrier(v) if v.shape[:1] > (1,) else v, tree)
+def branch_on_each_row(flags: Array, ids: Array) -> Array:
+    """A flag for each row, broadcast along the columns' `ids`.
+
+    A CPU's compiler would branch on a plain broadcast, and then not vectorise over the rows.
+    """
+    return ids >= lax.optimization_barrier(jnp.where(flags, 0, jnp.iinfo(ids.dtype).max))
 
 
 def folded_transpose(left: Array) -> Array:

@@ -1,10 +1,10 @@
-"""A CPU's schedule for a few classes: one unrolled reduction, and a gradient with classes first."""
+"""A CPU's schedule for a few classes: loops short enough to unroll.
+
+The compiler then vectorises over the examples, which it cannot do over a short last axis.
+"""
 
 from collections.abc import Callable
 from typing import Any
-
-import jax
-import jax.numpy as jnp
 
 from xentjax._softmax.logits import Logits
 from xentjax._softmax.schedules import blocks
@@ -26,17 +26,12 @@ def total(terms: Callable[..., Any], operands: tuple[Any, ...], axis: int) -> An
 
 
 def sweep(function: Callable[..., Any], primals: tuple[Logits, ...], *others: Any, **_: Any) -> Any:
-    """A CPU cannot vectorise over a short last axis, but transposes the gradient quickly."""
-    axis = primals[0].axis
-    if not 0 < axis == primals[0].values.ndim - 1:
-        return function(primals, *others)
-    primals, *moved = prevent.undone_transpose(_move(axis, 0, (primals, *others)))
-    result = function(tuple(logits.replace(axis=0) for logits in primals), *moved)
-    return _move(0, axis, prevent.undone_transpose(result))
+    def branchless(logits: Logits) -> Logits:
+        if logits.live is None:
+            return logits
+        return logits.replace(live=prevent.branch_on_each_row(logits.live, logits.ids))
 
-
-def _move(source: int, destination: int, tree: Any) -> Any:
-    return jax.tree.map(lambda v: jnp.moveaxis(v, source, destination) if v.ndim else v, tree)
+    return function(tuple(map(branchless, primals)), *others)
 
 
 SCHEDULE = Schedule(summarize, total, sweep)

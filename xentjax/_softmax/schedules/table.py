@@ -22,6 +22,7 @@ class Row(NamedTuple):
 # A platform takes its first row that fits, and failing that, the first "default" one that does.
 TABLE = (
     Row("cpu", 8, cpu_few.SCHEDULE),
+    Row("cpu", 12, cpu_few.SCHEDULE._replace(total=cpu.total)),
     Row("cpu", math.inf, cpu.SCHEDULE),
     Row("tpu", 8, Schedule(gpu_few.summarize)),
     Row("tpu", math.inf, tpu.SCHEDULE),
