@@ -177,6 +177,13 @@ def gradient_over_a_short_axis() -> float:
     return len(re.findall(r"pred\[512,4\]\S* broadcast", program))
 
 
+def gradient_of_a_volume() -> float:
+    """Exponentials computed with a last axis of 7, most of which is left over by any vector."""
+    gradient = jax.grad(functools.partial(xentjax.cross_entropy, axis=1, reduction="sum"))
+    logits, labels = Like((2, 21, 3, 5, 7), "float16"), Like((2, 3, 5, 7), "int32")
+    return len(re.findall(r",7\]\S* exponential", compiled(gradient, logits, labels).as_text()))
+
+
 def half_matmuls() -> float:
     """Whether the fused layer's bfloat16 gradient fails to run."""
     loss = functools.partial(xentjax.linear_cross_entropy, chunk_size=50, reduction="mean")
@@ -275,6 +282,7 @@ CASES = [
     Case(prevent.serial_loop, same, loops_on_one_thread, 0, ("0.12",)),
     Case(prevent.joined_reductions, same, mean_of_equal_losses, 8),
     Case(prevent.branch_on_each_row, lambda flags, _: flags, gradient_over_a_short_axis, 0),
+    Case(prevent.undone_reshape, jnp.reshape, gradient_of_a_volume, 0),
     Case(prevent.folded_transpose, same, half_matmuls, 0, ("0.10",)),
     Case(prevent.dropped_result, same, loss_without_labels, 0.15),
     Case(prevent.call_in_reduction, same, calls_in_reductions, 0),

@@ -89,6 +89,11 @@ def branch_on_each_row(flags: Array, ids: Array) -> Array:
     return ids >= lax.optimization_barrier(jnp.where(flags, 0, jnp.iinfo(ids.dtype).max))
 
 
+def undone_reshape(x: Array, shape: tuple[int, ...]) -> Array:
+    """`x.reshape(shape)`. XLA would do the elementwise work that follows in the old shape."""
+    return lax.optimization_barrier(x.reshape(shape))
+
+
 def folded_transpose(left: Array) -> Array:
     """jax 0.10's CPU backend fails if it folds a transposition of `left` into a bfloat16 matmul."""
     return lax.optimization_barrier(left)

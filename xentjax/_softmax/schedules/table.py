@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 from jax import lax
 
 from xentjax._softmax.schedules import cpu, cpu_few, gpu, gpu_few, tpu
+from xentjax._softmax.schedules.flat import flattened
 from xentjax._softmax.schedules.reference import Schedule
 
 Job: TypeAlias = Literal["summarize", "total", "sweep"]
@@ -21,9 +22,9 @@ class Row(NamedTuple):
 
 # A platform takes its first row that fits, and failing that, the first "default" one that does.
 TABLE = (
-    Row("cpu", 8, cpu_few.SCHEDULE),
-    Row("cpu", 12, cpu_few.SCHEDULE._replace(total=cpu.total)),
-    Row("cpu", math.inf, cpu.SCHEDULE),
+    Row("cpu", 8, flattened(cpu_few.SCHEDULE)),
+    Row("cpu", 12, flattened(cpu_few.SCHEDULE._replace(total=cpu.total))),
+    Row("cpu", math.inf, flattened(cpu.SCHEDULE)),
     Row("tpu", 8, Schedule(gpu_few.summarize)),
     Row("tpu", math.inf, tpu.SCHEDULE),
     Row("default", 8, gpu_few.SCHEDULE),
