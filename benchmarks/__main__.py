@@ -12,7 +12,14 @@ from benchmarks.race import Contestant, race
 
 SUITES = {
     f.__name__: f
-    for f in (suites.headline, suites.sizes, suites.options, suites.family, suites.head)
+    for f in (
+        suites.headline,
+        suites.sizes,
+        suites.hard,
+        suites.options,
+        suites.family,
+        suites.head,
+    )
 }
 
 

@@ -41,6 +41,27 @@ def losses() -> None:
         print(f"| {problem} | {' | '.join(cells)} |", flush=True)
 
 
+def accumulation() -> None:
+    """Eight microbatches of logits in a `scan`, differentiated outside it and inside it."""
+    x, y = Like((8, 1024, 32000), "bfloat16"), Like((8, 1024), "int32")
+
+    def outside(loss: Any, *batches: jax.Array) -> Any:
+        return jax.value_and_grad(lambda *a: jax.lax.map(lambda b: loss(*b), a).sum())(*batches)
+
+    def inside(loss: Any, *batches: jax.Array) -> Any:
+        return jax.lax.map(lambda batch: jax.value_and_grad(loss)(*batch), batches)
+
+    print("\n| `grad`, of a `scan` | optax, upcast: temporary MiB | xentjax |\n|---|---|---|")
+    for way in (outside, inside):
+        means = [
+            functools.partial(loss, axis=-1, reduction="mean")
+            for loss in (optax_loss, xentjax.cross_entropy)
+        ]
+        theirs, ours = (h100.plan(functools.partial(way, f), x, y).temp_bytes for f in means)
+        print(f"| {way.__name__} | {theirs / 2**20:,.0f} | {ours / 2**20:,.0f} |", flush=True)
+        assert ours <= theirs
+
+
 def skipped_casts() -> None:
     """The harm that `_xla.rounding` prevents: a cast to half precision and back is dropped."""
     x = Like((64,), "float32")
@@ -128,5 +149,6 @@ def everything() -> None:
 if __name__ == "__main__":
     print(f"Plans of jax {jax.__version__} for an H100. These are not timings.\n")
     losses()
+    accumulation()
     skipped_casts()
     everything()

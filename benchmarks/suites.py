@@ -28,10 +28,9 @@ def headline() -> Races:
 
 
 def sizes() -> Races:
-    """Sizes that no block divides, a tiny one, few classes, and ten times the rows."""
+    """Sizes that no block divides, few classes, and ten times the rows."""
     for problem in (
         Problem("bfloat16", (613, 50257)),
-        Problem("float32", (128, 10)),
         Problem("bfloat16", (200_000, 100)),
         Problem("bfloat16", (16, 128, 128, 21)),
     ):
@@ -41,6 +40,16 @@ def sizes() -> Races:
         "ten times the rows",
         [jitted(str(p), _mean(xentjax.cross_entropy, p), p.logits(), p.labels()) for p in rows],
     )
+
+
+def hard() -> Races:
+    """Where the lead is smallest: float32, volumes of odd sizes, and pixels of a few classes."""
+    for problem in (
+        *(Problem("float32", s) for s in [(128, 10), (256, 100), (512, 1000), (100_000, 21)]),
+        *(Problem("float16", s, 1) for s in [(3, 117, 23, 29, 31), (1, 97, 45, 47, 49)]),
+        *(Problem("bfloat16", (7, 199, 211, classes)) for classes in (2, 3, 5, 8, 11)),
+    ):
+        yield str(problem), _against_peers(problem, everyone=False)
 
 
 def options() -> Races:

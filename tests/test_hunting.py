@@ -33,6 +33,12 @@ LOSSES = {
     "binary_cross_entropy": lambda x: xentjax.binary_cross_entropy(x, T, pos_weight=W).sum(),
     "binary_focal_loss": lambda x: xentjax.binary_focal_loss(x, T, alpha=0.25).sum(),
     "linear_cross_entropy": lambda x: xentjax.linear_cross_entropy(x[:, 2:4], KERNEL, Y, **HARD),
+    "linear_kl_divergence": lambda x: xentjax.linear_kl_divergence(
+        x[:, 2:4], KERNEL, HIDDEN, KERNEL / 2, **SOFT
+    ),
+    "SoftmaxStatistics": lambda x: xentjax.cross_entropy(
+        x, Y, **HARD, temperature=2.0, return_statistics=True
+    )[1].entropy.sum(),
     "logits_from_probabilities": lambda x: xentjax.logits_from_probabilities(x.clip(0, 1)).sum(),
 }
 
