@@ -6,6 +6,7 @@ Needs `jax[cuda13]`. Import this module before jax.
 """
 
 import dataclasses
+import functools
 import math
 import os
 import re
@@ -108,6 +109,7 @@ class Plan:
         )
 
 
+@functools.cache  # devices of two calls could not be mixed
 def devices(count: int = 1) -> list[Any]:
     """Cards to build a mesh from."""
     return topologies.get_topology_desc(

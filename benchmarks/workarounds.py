@@ -74,10 +74,10 @@ def temporaries(function: Callable[..., Any], large: Any, *others: Any, **option
 def gradient_of_computed_logits() -> float:
     """Error of the gradient, when bfloat16 logits are computed in the same program."""
     rng = np.random.default_rng(0)
-    a, b = (v.astype(jnp.bfloat16) for v in (100 * rng.normal(size=(64, 4)), rng.random((64, 4))))
+    a, b = (v.astype(jnp.bfloat16) for v in (100 * rng.normal(size=(64, 40)), rng.random((64, 40))))
     x, labels = np.float64(a * b), np.zeros(64, int)
     gradient = jax.grad(lambda x: xentjax.cross_entropy(x, labels).sum())
-    want = np.exp(x - np.logaddexp.reduce(x, 1, keepdims=True)) - np.eye(4)[labels]
+    want = np.exp(x - np.logaddexp.reduce(x, 1, keepdims=True)) - np.eye(40)[labels]
     return np.abs(run(lambda a, b: gradient(a * b), a, b) - want).max()
 
 
@@ -114,12 +114,6 @@ def loss_on_a_middle_axis() -> float:
     return temporaries(loss, Like((2, 128, 1024), "bfloat16"), Like((2, 1024), "int32"))
 
 
-def gradient_of_kl() -> float:
-    """Temporaries over the logits' size."""
-    both = jax.value_and_grad(functools.partial(xentjax.kl_divergence, reduction="mean"))
-    return temporaries(both, *[Like((64, 4096), "bfloat16")] * 2)
-
-
 def gradient_of_dice() -> float:
     """Temporaries over the logits' size."""
     both = jax.value_and_grad(functools.partial(xentjax.dice_loss, reduction="mean"))
@@ -138,9 +132,10 @@ def fused_layer() -> float:
 def constants_outside_loops() -> float:
     """Arrays of a chunk's size that the fused layer's gradient hands to a loop."""
     loss = functools.partial(xentjax.linear_cross_entropy, chunk_size=128, reduction="mean")
-    arrays = Like((24, 16), "float32"), Like((16, 1024), "float32"), Like((24,), "int32")
-    module = jax.jit(jax.value_and_grad(loss)).trace(*arrays).lower(lowering_platforms=("cuda",))
-    return "".join(re.findall(r"stablehlo.while.*", module.as_text())).count("<24x128xf32>")
+    arrays = Like((24, 16), "bfloat16"), Like((16, 1025), "bfloat16"), Like((24,), "int32")
+    traced = jax.jit(jax.value_and_grad(loss, (0, 1))).trace(*arrays)
+    module = traced.lower(lowering_platforms=("cuda",)).as_text()
+    return "".join(re.findall(r"stablehlo.while.*", module)).count("<24x128xf32>")
 
 
 def constants_outside_a_users_loop() -> float:
@@ -178,10 +173,10 @@ def gradient_over_a_short_axis() -> float:
 
 
 def gradient_of_a_volume() -> float:
-    """Exponentials computed with a last axis of 7, most of which is left over by any vector."""
+    """Casts of the logits along a last axis of 7, which is too short for a vector."""
     gradient = jax.grad(functools.partial(xentjax.cross_entropy, axis=1, reduction="sum"))
     logits, labels = Like((2, 21, 3, 5, 7), "float16"), Like((2, 3, 5, 7), "int32")
-    return len(re.findall(r",7\]\S* exponential", compiled(gradient, logits, labels).as_text()))
+    return len(re.findall(r",21,3,5,7\]\S* convert", compiled(gradient, logits, labels).as_text()))
 
 
 def half_matmuls() -> float:
@@ -272,7 +267,6 @@ CASES = [
         gradient_on_a_gpus_schedule,
         0,
     ),
-    Case(prevent.shared_work, same, gradient_of_kl, 0.15, ("0.10", "0.12")),
     Case(prevent.shared_work, same, gradient_of_dice, 0.5),
     Case(prevent.shared_work_with_trial, same, guarded_adam, 0.1),
     Case(prevent.hoisted_widening, lambda *both: both, loss_on_a_middle_axis, 0.5, ("0.10",)),
@@ -297,14 +291,13 @@ CASES = [
     Case(reductions.unstored_max_and_pick, plain_max_and_pick, loss_on_the_last_axis, 0.15),
     Case(reductions.unstored_all_finite, lambda x: jnp.isfinite(x).all(), finite_check, 0.1),
     Case(reductions.uncopied_all, lambda flags: jnp.stack(flags).all(), copies_of_the_verdict, 60),
-    Case(reductions.unstored_largest, lambda x: abs(x).max(), finite_check, 0.1),
     Case(reductions.uncopied, same, copies_of_the_clipping_factor, 100),
     Case(sums.driftless_sum, jnp.sum, mean_of_equal_losses, 8),
 ]
 
 
 def main() -> None:
-    jax.config.update("jax_num_cpu_devices", 2)
+    jax.config.update("jax_num_cpu_devices", 8)  # as in the tests
     print(
         f"jax {jax.__version__}\n\n| Workaround | Measure | With | Without | |\n" + "|---" * 5 + "|"
     )

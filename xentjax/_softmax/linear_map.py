@@ -54,8 +54,15 @@ def _inline(*leaves: jax.Array, forward: Any, **_: Any) -> list[jax.Array]:
 def _transpose(cotangents: Sequence[Any], *leaves: Any, transposed: Any, **_: Any) -> list[Any]:
     results = transposed([None if isinstance(c, ad.Zero) else c for c in cotangents], *leaves)
     return [
-        c if ad.is_undefined_primal(leaf) else None for c, leaf in zip(results, leaves, strict=True)
+        _sharded_as(c, leaf.aval) if ad.is_undefined_primal(leaf) else None
+        for c, leaf in zip(results, leaves, strict=True)
     ]
+
+
+def _sharded_as(cotangent: jax.Array, kind: Any) -> jax.Array:
+    """On Explicit mesh axes, a cotangent must have its input's sharding."""
+    spec = kind.sharding.spec
+    return jax.sharding.reshard(cotangent, spec) if any(tuple(spec)) else cotangent
 
 
 def _jvp(leaves: Sequence[jax.Array], tangents: Sequence[Any], *, forward: Any, **_: Any) -> Any:

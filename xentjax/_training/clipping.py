@@ -11,13 +11,12 @@ import optax
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from xentjax._core.compiled import compiled
 from xentjax._core.dtypes import accumulation_dtype
 from xentjax._core.traced_checks import checked_option, nan_where
 from xentjax._core.trees import PyTree, inexact_leaves, map_inexact
 from xentjax._training.finite import AxisName
 from xentjax._training.numerics import safe_sqrt
-from xentjax._xla.reductions import uncopied, unstored_largest
+from xentjax._xla.reductions import uncopied
 
 
 def clip_by_global_norm(
@@ -83,7 +82,7 @@ def _shifted_norm(leaves: list[Array], axes: tuple[Hashable, ...]) -> tuple[Arra
     """A power of two that brings the largest entry near 1, and the norm times that power."""
     dtype = accumulation_dtype(*(leaf.real.dtype for leaf in leaves))
     reals = [(jnp.abs(x) if jnp.iscomplexobj(x) else x).astype(dtype) for x in leaves]
-    largest = jnp.stack([_largest(lax.stop_gradient(x)) for x in reals]).max()
+    largest = jnp.stack([abs(lax.stop_gradient(x)).max(initial=0) for x in reals]).max()
     _, exponent = jnp.frexp(lax.pmax(largest, axes) if axes else largest)
     bound = jnp.finfo(dtype).maxexp - 2
     shift = uncopied(jnp.ldexp(jnp.ones((), dtype), jnp.clip(-exponent, -bound, bound)))
@@ -96,11 +95,6 @@ def _shifted_norm(leaves: list[Array], axes: tuple[Hashable, ...]) -> tuple[Arra
     parts = {split: jnp.stack(terms).sum() for split, terms in sums.items()}
     totals = (lax.psum(part, split) if split else part for split, part in parts.items())
     return shift, safe_sqrt(functools.reduce(jnp.add, totals))
-
-
-@compiled
-def _largest(x: Array) -> Array:
-    return lax.platform_dependent(x, cpu=unstored_largest, default=lambda x: abs(x).max(initial=0))
 
 
 def _differs_along(x: Array, axis: Hashable) -> bool:

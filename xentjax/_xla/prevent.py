@@ -90,7 +90,7 @@ def branch_on_each_row(flags: Array, ids: Array) -> Array:
 
 
 def undone_reshape(x: Array, shape: tuple[int, ...]) -> Array:
-    """`x.reshape(shape)`. XLA would do the elementwise work that follows in the old shape."""
+    """`x.reshape(shape)`. XLA would do some of the work that follows in the old shape."""
     return lax.optimization_barrier(x.reshape(shape))
 
 
