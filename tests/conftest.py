@@ -1,3 +1,4 @@
+import gc
 import os
 from typing import NamedTuple
 
@@ -11,6 +12,9 @@ from xentjax._cli import main
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ["KERAS_BACKEND"] = "jax"
 jax.config.update("jax_num_cpu_devices", 8)
+
+# Tracing makes many small objects, and each full collection walks every imported library.
+gc.set_threshold(200_000, 20, 100)
 
 settings.register_profile(
     "seeded",

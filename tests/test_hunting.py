@@ -9,6 +9,7 @@ import optax
 import pytest
 
 import xentjax
+from tests.marks import slow_but
 
 # Host arrays, with a masked class, a confident example, an ignored one and too many classes for the
 # unrolled schedule.
@@ -112,11 +113,7 @@ def test_every_public_name_has_a_case():
     assert {*LOSSES, *OTHERS} == set(xentjax.__all__)
 
 
-def quick(names, *chosen):
-    return [pytest.param(name, marks=() if name in chosen else pytest.mark.slow) for name in names]
-
-
-@pytest.mark.parametrize("name", quick(LOSSES, "soft_cross_entropy", "focal_loss"))
+@pytest.mark.parametrize("name", slow_but(["focal_loss"], LOSSES))
 def test_a_loss_and_its_gradient(name):
     both = jax.value_and_grad(LOSSES[name])
     with hunting():
@@ -126,7 +123,7 @@ def test_a_loss_and_its_gradient(name):
 
 
 @pytest.mark.filterwarnings("ignore:Step 1 gave NaN")
-@pytest.mark.parametrize("name", quick(OTHERS, "clip_by_global_norm", "find_nonfinite"))
+@pytest.mark.parametrize("name", slow_but(["all_finite", "find_nonfinite"], OTHERS))
 def test_the_other_functions(name, tmp_path):
     with hunting():
         got = OTHERS[name](tmp_path / "hunting")

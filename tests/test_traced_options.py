@@ -69,6 +69,7 @@ def smoothed(share):
     return xentjax.cross_entropy(X, Y, label_smoothing=share)[0]
 
 
+@pytest.mark.slow
 def test_a_good_option_keeps_its_value_and_slope(strict):
     losses = np.log(np.exp(np.float64(X[0])).sum()) - X[0]
     slope = losses.mean() - losses[0]

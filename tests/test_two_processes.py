@@ -10,6 +10,7 @@ from pathlib import Path
 import jax
 import numpy as np
 import optax
+import pytest
 
 import xentjax
 from tests.losses.test_linear import layer, unfused
@@ -57,6 +58,7 @@ def train(address, process):
     print(json.dumps(jax.tree.map(lambda v: v.tolist(), [*results, np.asarray(outside_jit)])))
 
 
+@pytest.mark.slow
 def test_both_processes_step_and_skip_together():
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))

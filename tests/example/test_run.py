@@ -96,6 +96,7 @@ def test_the_batch_is_split_over_the_devices(unbroken):
     assert "all-gather" not in program.as_text()
 
 
+@pytest.mark.slow
 def test_ctrl_c_saves_and_resuming_ends_at_the_same_weights(
     command, flags, unbroken, out, monkeypatch
 ):
@@ -203,6 +204,7 @@ def test_a_state_that_is_not_finite_is_never_saved(out):
     assert folder.saved()[-1].name == "step-100"
 
 
+@pytest.mark.slow
 def test_a_loss_that_turns_nan_does_not_evict_the_good_checkpoints(
     command, flags, tmp_path, monkeypatch
 ):

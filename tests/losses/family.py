@@ -3,7 +3,6 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
-import pytest
 
 import xentjax
 
@@ -39,15 +38,6 @@ LOSSES = {
     "binary_cross_entropy": _binary(xentjax.binary_cross_entropy),
     "binary_focal_loss": _binary(xentjax.binary_focal_loss),
 }
-
-
-def slow_but(quick, cases):
-    """`cases` for `parametrize`, of which all but the `quick` ones are marked slow."""
-    return [
-        pytest.param(*case if isinstance(case, tuple) else [case], marks=marks)
-        for case in cases
-        for marks in [() if case in quick else pytest.mark.slow]
-    ]
 
 
 def batch(shape, seed=0):

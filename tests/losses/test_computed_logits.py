@@ -10,6 +10,7 @@ import pytest
 
 import xentjax
 from tests.losses import reference
+from tests.marks import slow_but
 
 SHAPES = pytest.mark.parametrize(("shape", "axis"), [((64, 4), 1), ((16, 300), 1), ((40, 64), 0)])
 
@@ -45,7 +46,11 @@ def test_cross_entropy(schedule, shape, axis, dtype):
 
 @pytest.mark.parametrize(
     ("shape", "axis", "dtype"),
-    [((64, 4), 1, "bfloat16"), ((16, 300), 1, "float16"), ((40, 64), 0, "bfloat16")],
+    [
+        ((64, 4), 1, "bfloat16"),
+        pytest.param((16, 300), 1, "float16", marks=pytest.mark.slow),
+        pytest.param((40, 64), 0, "bfloat16", marks=pytest.mark.slow),
+    ],
 )
 def test_soft_targets_and_teachers(shape, axis, dtype):
     (pair, x), (teacher, t) = factors(shape, dtype), factors(shape, dtype, seed=1)
@@ -59,16 +64,18 @@ def test_soft_targets_and_teachers(shape, axis, dtype):
         np.testing.assert_allclose(got, want, rtol=reference.rounding(dtype)[0], atol=1e-5)
 
 
+SCALED = [
+    ((64, 300), 1, 1e8),
+    ((64, 300), 1, 30),
+    ((300, 64), 0, 1e8),
+    ((256, 4), 1, 1e8),
+    ((300, 64), 0, 30),
+]
+
+
 @pytest.mark.parametrize(
     ("shape", "axis", "size"),
-    [
-        ((64, 300), 1, 30),
-        ((300, 64), 0, 1e8),
-        *(
-            pytest.param(*case, marks=pytest.mark.slow)
-            for case in [((256, 4), 1, 1e8), ((64, 300), 1, 1e8), ((300, 64), 0, 30)]
-        ),
-    ],
+    slow_but(SCALED[:1], SCALED),
 )
 def test_every_pass_scales_the_logits_alike(schedule, shape, axis, size):
     """XLA rewrites a division by a constant in some kernels only."""

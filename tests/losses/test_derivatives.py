@@ -15,7 +15,7 @@ import pytest
 
 import xentjax
 from tests.losses import exact, reference
-from tests.losses.family import slow_but
+from tests.marks import slow_but
 
 INF = np.inf
 # Class 0 is the label: ordinary, confident, hopeless, tied, offset, and with a dropped class.
@@ -187,7 +187,7 @@ def assert_close(case, order, actual, computed_in, rounded_to=None):
 # Every case runs in float32, and every loss also in a half dtype and in float64.
 ONE_OF_EACH = ["hard", "soft", "focal 0.25", "kl", "binary", "binary focal 0.25", "dice"]
 WITH_OPTIONS = ["hard with every option", "soft with every option", "kl at 3", "dice, one channel"]
-QUICK = [(name, "float32") for name in ONE_OF_EACH]
+QUICK = [(name, "float32") for name in ("hard", "dice", "binary")]
 TYPED = [
     *((name, "float32") for name in CASES),
     *((name, "float64") for name in [*ONE_OF_EACH, "hard with every option"]),
@@ -238,6 +238,7 @@ def test_second_derivative_through_scan_and_checkpoint(name):
     assert_close(case, 2, second, "float32")
 
 
+@pytest.mark.slow
 def test_numeric_options_are_differentiable():
     x, target = [0.5, -1.25, 2, -INF], [1, 0.25, -1, -INF]
 

@@ -10,7 +10,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 import xentjax
 from tests.losses import exact
 from tests.losses.dice_formula import formula
-from tests.losses.family import slow_but, with_gradient
+from tests.losses.family import with_gradient
+from tests.marks import slow_but
 
 RNG = np.random.default_rng(0)
 X = 2 * RNG.standard_normal((2, 4, 3), np.float32)

@@ -10,6 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import xentjax
 from tests.losses import reference
 from tests.losses.family import batch, with_gradient
+from tests.marks import slow_but
 
 INF, NAN = np.inf, np.nan
 
@@ -25,6 +26,7 @@ def test_float_labels(labels):
     )
 
 
+@pytest.mark.slow
 def test_float16_volume_with_huge_logits():
     """Each voxel's loss is finite, but their float16 sum is not."""
     rng = np.random.default_rng(0)
@@ -90,7 +92,7 @@ def test_smoothing_over_logits_masked_with_the_lowest_number():
     assert_allclose(loss, -0.1 * 0.99 * lowest, rtol=1e-6)
 
 
-@pytest.mark.parametrize("differentiate", [jax.grad, jax.jacfwd])
+@pytest.mark.parametrize("differentiate", slow_but([jax.grad], [jax.grad, jax.jacfwd]))
 def test_infinite_logit_is_a_dropped_class(differentiate):
     logits = jnp.array([1, -INF, 3])
     for loss, target in [

@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 
 import xentjax
-from tests.losses.family import slow_but
 from tests.losses.layers import (
     AT_ONCE,
     BY_CLASSES,
@@ -22,6 +21,7 @@ from tests.losses.layers import (
     loss_and_gradients,
     unfused,
 )
+from tests.marks import slow_but
 
 pytestmark = pytest.mark.usefixtures("plans")
 
@@ -46,7 +46,7 @@ def test_any_shape_and_chunk_size(leading, chunk_size, exact_matmuls):
     )
 
 
-@on_each_schedule(BY_CLASSES, IN_STEPS)
+@on_each_schedule(IN_STEPS)
 def test_every_option(limit, strict, exact_matmuls):
     arrays, labels = layer()
     options = every_option(labels)
@@ -65,7 +65,7 @@ def test_nan_in_a_dropped_token_or_class_reaches_nothing(limit, exact_matmuls):
     assert_matches(actual, expected)
 
 
-@on_each_schedule(IN_STEPS)
+@on_each_schedule()
 def test_bfloat16_gradients_are_as_accurate_as_unfused_ones(limit):
     arrays, labels = layer((64,), 16, 2000, "bfloat16")
     arrays[1] /= 4

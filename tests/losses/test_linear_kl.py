@@ -13,7 +13,6 @@ from jax.sharding import PartitionSpec as P
 
 import xentjax
 from tests.losses import reference
-from tests.losses.family import slow_but
 from tests.losses.layers import (
     BY_CLASSES,
     IN_STEPS,
@@ -24,6 +23,7 @@ from tests.losses.layers import (
     mesh_of,
     put,
 )
+from tests.marks import slow_but
 
 pytestmark = pytest.mark.usefixtures("plans", "exact_matmuls")
 TOKENS = (4, 5)

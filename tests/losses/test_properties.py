@@ -13,7 +13,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import xentjax
 from tests.losses import reference
-from tests.losses.family import LOSSES, batch, slow_but, with_gradient
+from tests.losses.family import LOSSES, batch, with_gradient
+from tests.marks import slow_but
 
 seeds = st.integers(0, 2**32 - 1)
 junk = st.sampled_from([np.nan, np.inf, -np.inf, 3e38, 0.0])
@@ -89,7 +90,7 @@ def random_options(labels, where, classes, seed):
 
 
 @pytest.mark.parametrize(
-    ("classes", "axis"), slow_but([(3, 2), (21, 1)], [(3, 2), (150, 2), (21, 1), (5, 0)])
+    ("classes", "axis"), slow_but([(21, 1)], [(3, 2), (150, 2), (21, 1), (5, 0)])
 )
 @given(seed=seeds)
 def test_every_option_on_any_axis_with_ids_or_one_hot(classes, axis, seed):

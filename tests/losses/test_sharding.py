@@ -12,8 +12,9 @@ from jax.sharding import PartitionSpec as P
 
 import xentjax
 from tests.losses import reference
-from tests.losses.family import LOSSES, batch, slow_but
+from tests.losses.family import LOSSES, batch
 from tests.losses.layers import BY_CLASSES, IN_STEPS, assert_matches, layer, mesh_of, put, unfused
+from tests.marks import slow_but
 
 OPTIONS = {"ignore_index": 3, "label_smoothing": 0.1, "z_loss": 0.01, "reduction": "mean"}
 
@@ -53,7 +54,7 @@ def test_every_loss_under_jit(name, kind):
     assert_matches(actual, jax.jit(both)(logits, labels, where))
 
 
-@pytest.mark.parametrize("name", slow_but(["cross_entropy", "binary_focal_loss"], LOSSES))
+@pytest.mark.parametrize("name", slow_but(["cross_entropy"], LOSSES))
 def test_every_loss_inside_shard_map(name):
     mesh, arrays = mesh_of(AxisType.Auto), batch((4, 6, 12))
     loss = functools.partial(LOSSES[name], reduction="sum")
@@ -121,7 +122,11 @@ def test_shard_map_over_some_axes_of_an_explicit_mesh(name, class_spec):
 
 
 @pytest.mark.parametrize(
-    ("kind", "axis", "classes"), [(AxisType.Auto, 2, 4 * 301), (AxisType.Explicit, 1, 4 * 35)]
+    ("kind", "axis", "classes"),
+    [
+        (AxisType.Auto, 2, 4 * 301),
+        pytest.param(AxisType.Explicit, 1, 4 * 35, marks=pytest.mark.slow),
+    ],
 )
 def test_sharded_classes_and_batch_are_not_gathered(schedule, kind, axis, classes):
     mesh, (logits, labels) = mesh_of(kind), problem((4, 3, classes))
@@ -183,7 +188,7 @@ def test_a_sharded_kernel_is_not_gathered(kind, limit, plans, exact_matmuls):
 
 
 @pytest.mark.parametrize("check_vma", slow_but([True], [True, False]))
-@pytest.mark.parametrize("limit", slow_but([None, IN_STEPS], [None, IN_STEPS, BY_CLASSES]))
+@pytest.mark.parametrize("limit", slow_but([None], [None, IN_STEPS, BY_CLASSES]))
 def test_class_axis_name(limit, check_vma, plans, exact_matmuls):
     arrays, labels = layer((4, 5), classes=4 * 23)
     class_weights, class_mask = np.linspace(1, 2, 92, dtype=np.float32), np.arange(92) >= 23
@@ -221,7 +226,7 @@ def test_class_axis_name(limit, check_vma, plans, exact_matmuls):
     assert_matches(actual, unfused(arrays, labels, **options))
 
 
-@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.parametrize("kind", slow_but([AxisType.Explicit], [AxisType.Auto, AxisType.Explicit]))
 def test_helpers_on_a_mesh(kind):
     mesh, labels = mesh_of(kind), np.arange(8) % 3
     total = xentjax.total_weight(put(mesh, labels, "data"), ignore_index=1, class_weights=[1, 2, 4])

@@ -13,7 +13,6 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import xentjax
 from tests.losses import exact, reference
-from tests.losses.family import slow_but
 from tests.losses.layers import (
     AT_ONCE,
     BY_CLASSES,
@@ -25,6 +24,7 @@ from tests.losses.layers import (
     mesh_of,
     put,
 )
+from tests.marks import slow_but
 from xentjax._softmax.summary import id_of, priority
 
 pytestmark = pytest.mark.usefixtures("plans", "exact_matmuls")
@@ -80,7 +80,7 @@ def test_plain_with_every_option(axis, strict):
     assert_matches(actual, (results, slope))
 
 
-@pytest.mark.parametrize("limit", slow_but([IN_STEPS], NAMES), ids=NAMES.get)
+@pytest.mark.parametrize("limit", slow_but([BY_CLASSES], NAMES), ids=NAMES.get)
 def test_fused_with_every_option(limit):
     arrays, labels = layer()
     options = every_option(labels)

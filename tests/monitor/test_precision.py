@@ -104,6 +104,7 @@ def under_autocast(loss, params, *args, policy=FLOAT16, **options):
     return xentjax.precision_report(mixed, params, *args, policy=policy)
 
 
+@pytest.mark.slow
 def test_time_steps_lose_their_digits_in_bfloat16():
     def denoise(params, steps):
         angles = steps * np.geomspace(1, 1e-3, 8).astype(steps.dtype)

@@ -13,6 +13,7 @@ from flax import nnx, serialization
 from flax.training.train_state import TrainState
 
 import xentjax
+from tests.marks import slow_but
 from tests.training.oracle import assert_close, assert_same_bits, run, step
 
 # Each takes one number, for inject_hyperparams. Powers of two keep MultiSteps' means exact.
@@ -32,11 +33,7 @@ PARAMS = {name: RNG.standard_normal(2).astype(dtype) for name, dtype in DTYPES.i
 GRADS = [{name: RNG.standard_normal(2, np.float32) for name in DTYPES} for _ in range(4)]
 
 jitted_step = jax.jit(step, static_argnums=0)
-in_every_run = {"low_memory_adamw", "skip_nonfinite"}
-pytestmark = pytest.mark.parametrize(
-    "name",
-    [pytest.param(n, marks=() if n in in_every_run else pytest.mark.slow) for n in FACTORIES],
-)
+pytestmark = pytest.mark.parametrize("name", slow_but(["skip_nonfinite"], FACTORIES))
 
 
 @functools.cache

@@ -9,6 +9,7 @@ import optax
 import pytest
 
 import xentjax
+from tests.marks import slow_but
 from tests.training.oracle import HALVES, distance, exact_adam, f64, run
 
 STEPS, WIDTH = 3000, 256
@@ -99,7 +100,7 @@ def extreme_directions(mu_dtype, nu_dtype, b1, b2, grads):
     return jax.lax.fori_loop(0, 6000, body, (0 * grads, 0 * grads, tx.init(grads)))[:2]
 
 
-@pytest.mark.parametrize("nu_dtype", [*HALVES, None])
+@pytest.mark.parametrize("nu_dtype", slow_but([jnp.float16], [*HALVES, None]))
 @pytest.mark.parametrize("mu_dtype", [*HALVES, None])
 def test_no_constant_gradient_gives_an_oversized_step(mu_dtype, nu_dtype):
     grads = np.float32([*np.geomspace(1e-10, 1e6, 800), *np.geomspace(1e-37, 3.4e38, 200)])
@@ -128,7 +129,8 @@ def test_low_memory_mode_takes_six_bytes_and_follows_float64(dtype):
     assert distance(params, exact) <= 1.5 * distance(exact.astype(dtype), exact)
 
 
-@pytest.mark.parametrize("scaled", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("scaled", [False, True])
 def test_float16_dense_layer_trains_as_in_float64(scaled):
     """Ones into 225 classes at a rate of 1e-5: a plain float16 Adam breaks within four steps."""
     inputs, labels = np.ones((1, 20, 1024), np.float16), np.ones((1, 20), np.int32)

@@ -40,7 +40,9 @@ def run(fun, *args, **kwargs):
     return xentjax.scaled_value_and_grad(fun)(SCALE, *args, **kwargs)
 
 
-@pytest.mark.parametrize("jit", [lambda f: f, nnx.jit], ids=["eager", "jit"])
+@pytest.mark.parametrize(
+    "jit", [pytest.param(lambda f: f, marks=pytest.mark.slow), nnx.jit], ids=["eager", "jit"]
+)
 @pytest.mark.parametrize("loss", [forward, xentjax.autocast(forward, POLICY)], ids=["", "autocast"])
 def test_statistics_follow_good_steps_and_randomness_all(loss, jit):
     model, step = Model(), jit(lambda model, x: run(loss, model, x)[0])

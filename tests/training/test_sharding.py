@@ -11,6 +11,7 @@ from jax import P
 from jax.sharding import AxisType
 
 import xentjax
+from tests.marks import slow_but
 from tests.training.oracle import assert_close, assert_same_bits, f64
 
 AXES = ("rows", "columns")
@@ -96,7 +97,9 @@ def assert_sharded_like_params(state, params):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=str)
+@pytest.mark.parametrize(
+    "axis_type", slow_but([AxisType.Explicit], [AxisType.Auto, AxisType.Explicit]), ids=str
+)
 def test_under_jit(axis_type, kind):
     mesh = make_mesh(axis_type)
     with jax.set_mesh(mesh):
@@ -107,6 +110,7 @@ def test_under_jit(axis_type, kind):
     assert "[256,256]" not in hlo.split("\n", 1)[1]  # no device ever holds the whole matrix
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_inside_shard_map(kind):
     mesh = make_mesh(AxisType.Explicit)
@@ -150,7 +154,9 @@ def test_one_axis_name(check_vma):
     assert finite.tolist() == [False, False]
 
 
-@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=str)
+@pytest.mark.parametrize(
+    "axis_type", slow_but([AxisType.Explicit], [AxisType.Auto, AxisType.Explicit]), ids=str
+)
 def test_monitoring_sharded_arrays(axis_type):
     tree = shard(POISONED, make_mesh(axis_type))
     assert xentjax.find_nonfinite(tree) == {"both": (1, 0, 0)}

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import pytest
 
 import xentjax
-from tests.losses.family import slow_but
+from tests.marks import slow_but
 
 LOSSES = {
     "cross_entropy": lambda x, y: xentjax.cross_entropy(x, y, softcap=30.0, z_loss=1e-4),

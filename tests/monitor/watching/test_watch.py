@@ -132,7 +132,9 @@ def test_a_loader_that_reuses_its_buffer_and_a_state_changed_between_calls(tmp_p
     )
 
 
-@pytest.mark.parametrize("jit", [nnx.jit, lambda step: step], ids=["jit", "eager"])
+@pytest.mark.parametrize(
+    "jit", [pytest.param(nnx.jit, marks=pytest.mark.slow), lambda step: step], ids=["jit", "eager"]
+)
 def test_nnx_objects_with_shared_variables(tmp_path, undiagnosed, jit):
     def make():
         rngs = nnx.Rngs(0)
