@@ -24,7 +24,7 @@ from xentjax.examples.unet.prediction import predictor
 from xentjax.examples.unet.storage import RunFolder
 from xentjax.examples.unet.training import Trainer
 
-TINY = ("--steps", 100, "--width", 4, "--batch-size", 8, "--crop-size", 16, "--learning-rate", 0.01)
+TINY = ("--steps", 100, "--width", 4, "--batch-size", 8, "--crop-size", 16, "--learning-rate", 0.02)
 SAVED = Path(__file__).parent / "saved_run_v1"
 trainer_for = functools.cache(Trainer)
 
