@@ -3,7 +3,7 @@
 pip install huggingface_hub "tokenizers>=1" safetensors scikit-image
 python -m benchmarks.pretrained
 
-pip install mixed-precision-for-jax grampax
+pip install mixed-precision-for-jax grampax "quax<0.4"
 python -m benchmarks.pretrained --ways mpx grampax
 
 pip install jax==0.6.2 jaxamp    # in an environment of its own, without xentjax
