@@ -85,7 +85,7 @@ def sine_from_cosine(f: Facts) -> str | None:
     "(x == 0) & (y == 0).",
 )
 def angle_at_the_origin(f: Facts) -> str | None:
-    if f.kind == "division" and f.is_slope_of("atan2"):
+    if f.kind in ("division", "root") and f.is_slope_of("atan2"):  # jax 0.12 divides by a root
         return "The derivative of arctan2(y, x) divides by x² + y², which is zero."
     return None
 
