@@ -14,7 +14,7 @@ import xentjax
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
 X = np.random.default_rng(0).standard_normal((24, 8), np.float32)
-Y = X[:, :3].argmax(axis=1)
+Y = X[:, :3].argmax(axis=1).astype(np.int32)  # given int64, Keras makes jax 0.12 warn
 
 
 def make(dtype, *layers, initial_scale=2.0**10, **options):

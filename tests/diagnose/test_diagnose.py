@@ -285,3 +285,19 @@ def test_a_donating_step_on_sharded_arguments(axis_type):
         report = xentjax.diagnose(step, w, tx.init(w), x)
     assert "exp(-200) underflows" in " ".join(str(report).split())
     assert not w.is_deleted()
+
+
+def test_a_jax_function_first_traced_in_a_custom_derivative_is_not_blamed_on_it():
+    @jax.custom_jvp
+    def bystander(x):
+        return x
+
+    bystander.defjvps(lambda tangent, _, x: tangent * jnp.linalg.norm(x))
+
+    def length(x):
+        return jnp.linalg.norm(x)
+
+    x = np.zeros(53, np.float32)  # a shape that no other test has traced
+    jax.eval_shape(jax.grad(jax.jit(lambda x: bystander(x).sum())), x)
+    fault = xentjax.diagnose(jax.grad(length), x).faults[0]
+    assert fault.source == "return jnp.linalg.norm(x)"

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,6 @@ from xentjax._diagnose.tape import Tape
 from xentjax._diagnose.values import Blame, Value, number_type
 from xentjax._jaxpr import primitives
 from xentjax._jaxpr.sites import Site
-from xentjax._jaxpr.sources import jax_frames
 
 _MOVES = primitives.MOVES | primitives.REPEATS
 _SUMS = (primitives.ACCUMULATIONS | primitives.MATMULS) - {"cumlogsumexp"}
@@ -147,7 +147,8 @@ def _zeroed_by(site: Site, operands: Sequence[Value], step: Step) -> Step | None
     inherited = next((operand.zeroed_by for operand in operands if operand.zeroed_by), None)
     if not (inherited or site.operation == "select_n") or not site.transposed:
         return None
+    in_jax = takewhile(lambda frame: frame.in_jax, site.frames)
     is_where = site.operation == "select_n" and any(
-        frame.function in ("_where", "_select_jvp") for frame in jax_frames(site.eqn)
+        frame.function in ("_where", "_select_jvp") for frame in in_jax
     )
     return step if is_where else inherited

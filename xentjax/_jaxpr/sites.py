@@ -9,7 +9,14 @@ from typing import Any
 
 from jax.extend.core import Jaxpr, JaxprEqn
 
-from xentjax._jaxpr.sources import Frame, author, frames_of, instructions_of, scopes_of
+from xentjax._jaxpr.sources import (
+    Frame,
+    author,
+    frames_in_jit,
+    frames_of,
+    instructions_of,
+    scopes_of,
+)
 from xentjax._jaxpr.walker import variables
 
 
@@ -48,6 +55,8 @@ class Site:
     @cached_property
     def frames(self) -> list[Frame]:
         caller = self.scope.caller
+        if caller and caller.operation == "jit":
+            return frames_in_jit(self.eqn, self.scope.jaxpr) + caller.frames
         return frames_of(self.eqn) + (caller.frames if caller else [])
 
     @property

@@ -9,13 +9,14 @@ from typing import Any, NamedTuple
 import jax
 import optax
 from jax.extend import source_info_util
-from jax.extend.core import JaxprEqn
+from jax.extend.core import Jaxpr, JaxprEqn
 
 _JAX = os.path.dirname(jax.__file__) + os.sep
 _XENTJAX = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _EXAMPLES = _XENTJAX + "examples" + os.sep
 _PYTHON = (sysconfig.get_path("stdlib") + os.sep, "<frozen ")
 _LIBRARIES = (_JAX, _XENTJAX, os.path.dirname(optax.__file__) + os.sep)
+_ARRAY_FUNCTIONS = tuple(os.path.join(_JAX, "_src", name, "") for name in ("numpy", "nn", "scipy"))
 _SCOPE = type(source_info_util.new_name_stack("scope").stack[0])  # and not a transformation
 
 
@@ -60,6 +61,18 @@ def frames_of(eqn: JaxprEqn) -> list[Frame]:
     if traceback is None:
         return []
     return [Frame(f.file_name, f.line_num, f.function_name) for f in traceback.frames]
+
+
+def frames_in_jit(eqn: JaxprEqn, body: Jaxpr) -> list[Frame]:
+    """As `frames_of`, for an equation in the `body` of a `jit`, which JAX traces once for all.
+
+    If that was inside a custom derivative, the equation bears that derivative's lines for ever.
+    """
+    frames, info = frames_of(eqn), body.debug_info
+    file = info.func_filename or ""
+    if file.startswith(_ARRAY_FUNCTIONS) and all(frame.file != file for frame in frames):
+        return [Frame(file, info.func_lineno or 0, info.func_name)]
+    return frames
 
 
 def jax_frames(eqn: JaxprEqn) -> list[Frame]:

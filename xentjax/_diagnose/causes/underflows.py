@@ -6,7 +6,7 @@ import re
 from xentjax._diagnose.causes import zeros
 from xentjax._diagnose.causes.facts import Facts
 from xentjax._diagnose.causes.rule import rule
-from xentjax._diagnose.places import place, source_text
+from xentjax._diagnose.places import is_inside, place, source_text
 from xentjax._diagnose.terms import Term
 from xentjax._jaxpr import primitives
 
@@ -170,7 +170,9 @@ def sum_of_exponentials(f: Facts) -> str | None:
 
 @rule(fix="Use jax.scipy.stats.norm.logcdf or jax.scipy.special.log_ndtr, which stay with logs.")
 def normal_tail(f: Facts) -> str | None:
-    return f.story if f.is_log and _underflows(f, "erfc") else None
+    if not (f.is_log and f.zero and _underflows(f)):
+        return None
+    return f.story if f.zero.operation == "erfc" or is_inside(f.zero.step.site, "ndtr") else None
 
 
 @rule(fix="Add the logs of the factors instead of multiplying them, and stay with logs.")
