@@ -104,13 +104,10 @@ def _linear(dtype: str, **schedule: Any) -> Pairs:
 
 
 def _linear_divergence(dtype: str) -> Pairs:
-    teacher = normal(2, (384, 48), dtype), normal(3, (48, 1000), dtype, 0.3)
-    logits = f64(teacher[0]) @ f64(teacher[1])
-    return _of_layer(
-        dtype,
-        lambda *student, **options: xentjax.linear_kl_divergence(*student, *teacher, **options),
-        lambda student: exact.kl_divergence(student, logits),
-    )
+    hidden, kernel = normal(2, (384, 48), dtype), normal(3, (48, 1000), dtype, 0.3)
+    loss = partial(xentjax.linear_kl_divergence, target_hidden=hidden, target_kernel=kernel)
+    teacher = f64(hidden) @ f64(kernel)
+    return _of_layer(dtype, loss, lambda student: exact.kl_divergence(student, teacher))
 
 
 def _of_layer(
