@@ -95,6 +95,20 @@ def test_what_float16_cannot_hold_is_computed_in_float32(fun):
     np.testing.assert_allclose(result, fun(np, y.astype(np.float64)), rtol=1e-5)
 
 
+def test_linear_algebra_that_was_first_traced_in_a_custom_derivative(exact_matmuls):
+    @jax.custom_jvp
+    def bystander(y):
+        return y
+
+    def cube(y):
+        return jnp.linalg.matrix_power(y, 3)
+
+    bystander.defjvps(lambda tangent, _, y: tangent * cube(y))
+    y = np.full((13, 13), 300, np.float32)  # a shape that no other test has traced
+    jax.eval_shape(jax.grad(jax.jit(lambda y: bystander(y).sum())), y)
+    np.testing.assert_allclose(jax.jit(mixed(cube))(y), 300**3 * 13**2, rtol=1e-5)
+
+
 def test_sums_are_widened_even_if_traced_in_float16():
     def fun(x):
         return (x * x).sum() / x.size / 100, (x.sum() / 1e3).astype(jnp.float32)

@@ -14,7 +14,7 @@ from jax.extend.core import Jaxpr, JaxprEqn, Literal
 
 from xentjax._core import marks
 from xentjax._jaxpr import primitives, walker
-from xentjax._jaxpr.sources import is_reduction_cast, jax_frames, scopes_of
+from xentjax._jaxpr.sources import definition, is_reduction_cast, jax_frames, scopes_of
 
 _CHEAP = primitives.MOVES | primitives.PICKS | primitives.EXTREMES
 _WIDE = primitives.ARITHMETIC | primitives.ACCUMULATIONS | primitives.LINEAR_ALGEBRA
@@ -73,7 +73,10 @@ def keeps_matmuls(eqn: JaxprEqn) -> bool:
     """Whether `eqn` belongs to a loss of xentjax's or to JAX's linear algebra."""
     if marks.LOSS in scopes_of(eqn):
         return True
-    return any(os.path.basename(frame.file) == "linalg.py" for frame in jax_frames(eqn))
+    frames = jax_frames(eqn)
+    if eqn.primitive.name == "jit":  # what is inside may have lost its lines: see `frames_in_jit`
+        frames.append(definition(walker.opened(walker.callee(eqn))))
+    return any(frame.in_jax and os.path.basename(frame.file) == "linalg.py" for frame in frames)
 
 
 def is_fused_loss(eqn: JaxprEqn) -> bool:

@@ -68,11 +68,16 @@ def frames_in_jit(eqn: JaxprEqn, body: Jaxpr) -> list[Frame]:
 
     If that was inside a custom derivative, the equation bears that derivative's lines for ever.
     """
-    frames, info = frames_of(eqn), body.debug_info
-    file = info.func_filename or ""
-    if file.startswith(_ARRAY_FUNCTIONS) and all(frame.file != file for frame in frames):
-        return [Frame(file, info.func_lineno or 0, info.func_name)]
+    frames, own = frames_of(eqn), definition(body)
+    if own.file.startswith(_ARRAY_FUNCTIONS) and all(frame.file != own.file for frame in frames):
+        return [own]
     return frames
+
+
+def definition(body: Jaxpr) -> Frame:
+    """The first line of the function that was traced to `body`."""
+    info = body.debug_info
+    return Frame(info.func_filename or "", info.func_lineno or 0, info.func_name)
 
 
 def jax_frames(eqn: JaxprEqn) -> list[Frame]:
