@@ -27,6 +27,7 @@ from tests.autocast.common import (
     with_custom_vjp,
 )
 from tests.autocast.lowering import MATMULS, dtypes_of, operand_dtypes
+from tests.tracing import trace_in_a_custom_derivative
 
 
 def layer(w, x):
@@ -96,16 +97,11 @@ def test_what_float16_cannot_hold_is_computed_in_float32(fun):
 
 
 def test_linear_algebra_that_was_first_traced_in_a_custom_derivative(exact_matmuls):
-    @jax.custom_jvp
-    def bystander(y):
-        return y
-
     def cube(y):
         return jnp.linalg.matrix_power(y, 3)
 
-    bystander.defjvps(lambda tangent, _, y: tangent * cube(y))
-    y = np.full((13, 13), 300, np.float32)  # a shape that no other test has traced
-    jax.eval_shape(jax.grad(jax.jit(lambda y: bystander(y).sum())), y)
+    y = np.full((13, 13), 300, np.float32)
+    trace_in_a_custom_derivative(cube, y)
     np.testing.assert_allclose(jax.jit(mixed(cube))(y), 300**3 * 13**2, rtol=1e-5)
 
 
@@ -117,6 +113,28 @@ def test_sums_are_widened_even_if_traced_in_float16():
     assert np.isinf(jax.jit(fun)(x)).all()
     first, second = jax.jit(mixed(fun))(x)
     assert (first, first.dtype, second, second.dtype) == (900, np.float16, 300, np.float32)
+
+
+@pytest.mark.parametrize(
+    ("reduction", "oracle"),
+    [
+        (jnp.var, np.var),
+        (jnp.nansum, np.nansum),
+        (jnp.trace, np.trace),
+        (jax.jit(lambda x: (2 * x).sum()), lambda x: (2 * x).sum()),
+    ],
+)
+def test_sums_are_widened_if_first_traced_in_a_custom_derivative(reduction, oracle):
+    x = np.linspace(1e4, 3e4, 13 * 37).reshape(13, 37).astype(np.float16)
+    trace_in_a_custom_derivative(reduction, x)
+    result = jax.jit(mixed(lambda x: (reduction(x) / 1024).astype(jnp.float32)))(x)
+    np.testing.assert_allclose(result, oracle(x.astype(np.float64)) / 1024, rtol=1e-5)
+
+
+def test_the_users_own_cast_of_a_sum_is_kept():
+    total = jax.jit(lambda x: x.sum().astype(jnp.float16))
+    result = jax.jit(mixed(lambda x: total(x).astype(jnp.float32)))(np.float32([2048, 1]))
+    assert result == 2048
 
 
 def test_a_fully_masked_row_stays_finite():

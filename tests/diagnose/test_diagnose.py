@@ -17,6 +17,7 @@ from flax import nnx
 from jax.experimental import io_callback
 
 import xentjax
+from tests.tracing import trace_in_a_custom_derivative
 from xentjax._diagnose import progress
 
 
@@ -288,16 +289,17 @@ def test_a_donating_step_on_sharded_arguments(axis_type):
 
 
 def test_a_jax_function_first_traced_in_a_custom_derivative_is_not_blamed_on_it():
-    @jax.custom_jvp
-    def bystander(x):
-        return x
-
-    bystander.defjvps(lambda tangent, _, x: tangent * jnp.linalg.norm(x))
-
     def length(x):
         return jnp.linalg.norm(x)
 
-    x = np.zeros(53, np.float32)  # a shape that no other test has traced
-    jax.eval_shape(jax.grad(jax.jit(lambda x: bystander(x).sum())), x)
+    x = np.zeros(53, np.float32)
+    trace_in_a_custom_derivative(jnp.linalg.norm, x)
     fault = xentjax.diagnose(jax.grad(length), x).faults[0]
     assert fault.source == "return jnp.linalg.norm(x)"
+
+
+def test_a_sum_first_traced_in_a_custom_derivative_is_still_known_for_one():
+    x = np.full(53, 3000, np.float16)
+    trace_in_a_custom_derivative(jnp.nansum, x)
+    report = xentjax.diagnose(lambda x: jnp.nansum(x), x)
+    assert str(report).startswith("A sum overflows float16")

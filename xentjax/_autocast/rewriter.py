@@ -17,11 +17,11 @@ from jax.extend.core import JaxprEqn
 from xentjax._autocast import derivatives, rules
 from xentjax._autocast.activations import with_checkpoints
 from xentjax._autocast.binding import bind_in, cast, dtypes_of, float32_product, unrounded
-from xentjax._autocast.marking import Cache
+from xentjax._autocast.marking import Cache, with_marks
 from xentjax._autocast.rules import FLOAT32, Rule, dtype_of, is_adjustable
 from xentjax._autocast.unrounded import mark_unrounded
 from xentjax._jaxpr import walker
-from xentjax._jaxpr.sources import scopes_of
+from xentjax._jaxpr.sources import hidden_reduction_casts, scopes_of
 from xentjax._jaxpr.walker import Program
 
 
@@ -142,7 +142,10 @@ class Rewriter:
         operands = cast(operands, inputs)
         outputs = [self.half if rounds else None for rounds in narrow]
         if eqn.primitive.name in ("jit", "remat2"):
-            body = self._rewritten(walker.callee(eqn), dtypes_of(operands), outputs)
+            body = walker.callee(eqn)
+            casts = hidden_reduction_casts(walker.opened(body))
+            body = with_marks(body, rules.REDUCTION_CAST, casts, {}, self.cache)
+            body = self._rewritten(body, dtypes_of(operands), outputs)
             return walker.bind(eqn, operands, jaxpr=body)
         return self._custom(eqn, dtypes_of(operands), outputs)(*operands)
 

@@ -27,6 +27,9 @@ _SHORTEST_SUM = 8  # that tensor cores take
 # A mark that `autocast` leaves for itself, on a product whose result stays float32.
 UNROUNDED = marks.PREFIX + "unrounded"
 
+# Another, on a cast that a reduction made, where the cast's own lines do not show that.
+REDUCTION_CAST = marks.PREFIX + "reduction_cast"
+
 
 class Rule(enum.Enum):
     MATMUL = enum.auto()  # operands and result in half precision
@@ -203,7 +206,8 @@ def _cast_rule(eqn: JaxprEqn) -> Rule:
     source, target = dtype_of(eqn.invars[0]), dtype_of(eqn.outvars[0])
     if not is_adjustable(target) or eqn.params["sharding"] is not None:
         return Rule.AS_HELD
-    return Rule.NO_CAST if source == target or is_reduction_cast(eqn) else Rule.AS_HELD
+    is_unasked = source == target or is_reduction_cast(eqn) or REDUCTION_CAST in scopes_of(eqn)
+    return Rule.NO_CAST if is_unasked else Rule.AS_HELD
 
 
 def _has_summed_gradient(eqn: JaxprEqn) -> bool:

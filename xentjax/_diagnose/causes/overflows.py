@@ -5,7 +5,7 @@ from xentjax._diagnose.causes.facts import Facts
 from xentjax._diagnose.causes.rule import rule
 from xentjax._diagnose.places import place
 from xentjax._diagnose.steps import Step
-from xentjax._jaxpr.sources import is_reduction_cast
+from xentjax._jaxpr.sources import hidden_reduction_casts, is_reduction_cast
 
 _MASKING = {"mul", "select_n"}
 _GROWTH = "If values grow from step to step, lower the learning rate or clip the gradients."
@@ -76,7 +76,9 @@ def float16_gradient(f: Facts) -> str | None:
     fix="Pass dtype=jnp.float32 to the sum, or wrap the function in xentjax.autocast.",
 )
 def half_sum(f: Facts) -> str | None:
-    if f.kind != "overflow" or f.step.site is None or not is_reduction_cast(f.step.site.eqn):
+    if f.kind != "overflow" or (site := f.step.site) is None:
+        return None
+    if not is_reduction_cast(site.eqn) and site.eqn not in hidden_reduction_casts(site.scope.jaxpr):
         return None
     if f.step.operands[0].operation != "reduce_sum":
         return None
