@@ -45,7 +45,8 @@ def sizes() -> Races:
 def hard() -> Races:
     """Where the lead is smallest: float32, volumes of odd sizes, and pixels of a few classes."""
     for problem in (
-        *(Problem("float32", s) for s in [(128, 10), (256, 100), (512, 1000), (100_000, 21)]),
+        *(Problem("float32", s) for s in [(128, 10), (100_000, 21), (8000, 32), (256, 100)]),
+        *(Problem("float32", s) for s in [(512, 1000), (61, 50257), (8192, 1000)]),
         *(Problem("float16", s, 1) for s in [(3, 117, 23, 29, 31), (1, 97, 45, 47, 49)]),
         *(Problem("bfloat16", (7, 199, 211, classes)) for classes in (2, 3, 5, 8, 11)),
     ):

@@ -80,6 +80,7 @@ def hard_rows(classes):
         (12, -1, "float32"),
         pytest.param(31, -1, "float32", marks=pytest.mark.slow),
         (135, 0, "float32"),
+        (135, -1, "float32"),
         pytest.param(135, 0, "float16", marks=pytest.mark.slow),
         (1001, -1, "float16"),
         pytest.param(1003, 0, "float32", marks=pytest.mark.slow),

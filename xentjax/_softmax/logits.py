@@ -101,6 +101,19 @@ class Logits:
         assert self.labels is not None
         return self.ids == self.labels
 
+    def label_score(self, axis: int) -> jax.Array:
+        """Gathers the label's score along `axis`. It is 0 if the label is not among the classes."""
+        assert self.labels is not None
+        index = self.labels - jax.lax.slice_in_dim(self.ids, 0, 1, axis=axis)
+
+        def take(array: jax.Array) -> jax.Array:
+            if array.ndim == 0 or array.shape[axis] == 1:
+                return array
+            return jnp.take_along_axis(array, index, axis, mode="clip", wrap_negative_indices=False)
+
+        chosen = jax.tree.map(take, self.replace(targets=None, class_weights=None))
+        return jnp.where(chosen.is_label(), chosen.scores(), 0)
+
     def replace(self, **changes: Any) -> Self:
         return dataclasses.replace(self, **changes)
 

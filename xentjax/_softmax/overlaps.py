@@ -25,7 +25,7 @@ Sums: TypeAlias = list[jax.Array]
 
 def overlaps(logits: Logits, apart: bool) -> Sums:
     """The sums for a softmax."""
-    stats = statistics(logits.replace(targets=None))
+    stats = statistics(logits.replace(targets=None), own_rule=True)
     return _overlaps(apart, *varying_like((logits, stats), logits))
 
 

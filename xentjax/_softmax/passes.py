@@ -25,6 +25,14 @@ def summarize(logits: Logits) -> Summary:
     return jax.tree.map(lambda v: v.squeeze(logits.axis), merge(summary, *along_axis(logits.axis)))
 
 
+def summarize_for_sweep(logits: Logits) -> Summary:
+    """As `summarize`, where the pass that writes the gradient comes next."""
+    if _is_divided(logits, logits):
+        return summarize(logits)
+    classes = logits.values.shape[logits.axis]
+    return _reduce(classes, "prepare", lambda job, logits: job(logits), logits)
+
+
 def sum_over_classes(terms: Callable[..., Any], logits: Logits, *others: Any) -> Any:
     """Sums each array of `terms(logits, *others)`, which is elementwise, without storing it."""
     parts, axis, classes = _in_shards((logits, *others), logits)
@@ -37,7 +45,7 @@ def sweep(
 ) -> Any:
     """Calls `function(primals, *others)`, the elementwise pass that writes a gradient."""
     logits, operands = primals[0], (primals, *others)
-    if logits.axis_name is not None or shards_of(logits, operands) > 1:
+    if _is_divided(logits, operands):
         renewal = None  # a summary would need the other devices' classes
 
     def call(job: Callable[..., Any], operands: Any) -> Any:
@@ -61,6 +69,10 @@ def tangent_of(
 def shards_of(logits: Logits, others: Any) -> int:
     """Into how many parts the classes may be sharded."""
     return logits.shards or possible_shards((logits, others), logits.values.shape[logits.axis])
+
+
+def _is_divided(logits: Logits, others: Any) -> bool:
+    return logits.axis_name is not None or shards_of(logits, others) > 1
 
 
 def _reduce(classes: int, job: table.Job, call: Callable[[Any, Any], Any], operands: Any) -> Any:

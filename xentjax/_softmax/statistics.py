@@ -1,8 +1,8 @@
 """The statistics of a softmax that its losses are written in, and their derivatives."""
 
 import functools
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -10,10 +10,12 @@ from jax import lax
 
 from xentjax._softmax.arithmetic import keep
 from xentjax._softmax.logits import Logits
-from xentjax._softmax.passes import summarize, tangent_of
+from xentjax._softmax.passes import summarize, summarize_for_sweep, tangent_of
 from xentjax._softmax.summary import Summary, across_devices, merge
 from xentjax._softmax.tangents import Moving, linearized
 from xentjax._xla import accurate
+
+Summarizer: TypeAlias = Callable[[Logits], Summary]
 
 
 class Statistics(NamedTuple):
@@ -61,16 +63,21 @@ class Statistics(NamedTuple):
         return scores - self.top > jnp.where(self.rest < 0.75, -0.125, jnp.inf)
 
 
-@jax.custom_jvp
-def statistics(logits: Logits) -> Statistics:
-    return finish(summarize(logits), logits.live, logits.axis_name)
+def statistics(logits: Logits, *, own_rule: bool = False) -> Statistics:
+    """`own_rule` says that the caller has its own derivative, so no sweep of this one follows."""
+    return _statistics(summarize, summarize if own_rule else summarize_for_sweep, logits)
 
 
-@functools.partial(statistics.defjvp, symbolic_zeros=True)
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def _statistics(alone: Summarizer, differentiated: Summarizer, logits: Logits) -> Statistics:
+    return finish(alone(logits), logits.live, logits.axis_name)
+
+
+@functools.partial(_statistics.defjvp, symbolic_zeros=True)
 def _statistics_jvp(
-    primals: tuple[Logits], tangents: tuple[Logits]
+    _: Summarizer, differentiated: Summarizer, primals: tuple[Logits], tangents: tuple[Logits]
 ) -> tuple[Statistics, Statistics]:
-    (logits,), result = primals, statistics(*primals)
+    (logits,), result = primals, _statistics(differentiated, differentiated, *primals)
     tangent = tangent_of(statistics_tangent, primals, tangents, result, renewal=_renewed)
     return result, tangent if logits.axis_name is None else lax.psum(tangent, logits.axis_name)
 
@@ -123,7 +130,8 @@ def statistics_tangent(
 
     (z, weights), (dz, d_weights) = linearized(read, primals, tangents)
     present, leads, rest = z != -jnp.inf, stats.leads(z), stats.rest
-    e = accurate.exp(keep(~leads, z - stats.top))  # the leader's is 1, and cannot move
+    e = accurate.exp(z - stats.top)  # as `schedules.cpu_stored` writes it
+    e = jnp.where(leads, 1, e)  # the leader's cannot move
     d_label_loss = None
     if logits.labels is not None:
         slope = jnp.where(logits.is_label() & present, (e - 1) - rest, e)

@@ -33,7 +33,7 @@ def summarize(logits: Logits, axis: int) -> Summary:
         rest, ties, *weighted = total(_all_terms, operands, axis)
     else:
         rest, ties = fold(_rest_and_ties, add, operands, axis)
-        weighted = _weighted_sums(operands, axis)
+        weighted = weighted_sums(operands, axis)
     summary = Summary(top, rest + (ties - 1).astype(rest.dtype), label, *weighted)
     if not logits.described:
         return summary
@@ -105,7 +105,7 @@ def _rest_and_ties(blocks: tuple[Logits, jax.Array], axis: int) -> tuple[jax.Arr
     return reductions.unstored_sum_and_count(*rest_terms(of_each_class(logits), top), axis)
 
 
-def _weighted_sums(operands: tuple[Logits, jax.Array], axis: int) -> Any:
+def weighted_sums(operands: tuple[Logits, jax.Array], axis: int) -> Any:
     """The masses and spreads. Plain label smoothing takes one pass, since its mass is a count."""
     logits, _ = operands
     if not logits.smoothed or logits.targets is not None or logits.class_weights is not None:

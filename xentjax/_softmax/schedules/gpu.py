@@ -30,7 +30,7 @@ _BLOCK = 512
 
 
 def summarize(logits: Logits, axis: int) -> Summary:
-    label = None if logits.labels is None else _gather_label(logits, axis)
+    label = None if logits.labels is None else logits.label_score(axis)
     if axis == logits.values.ndim - 1:
         if logits.softcap is None:
             return _merge(of_each_class, logits, axis)
@@ -67,19 +67,6 @@ def _merge(read: Callable[[Any], Summary], operands: Any, axis: int) -> Summary:
         )
         parts = jax.tree.map(functools.partial(jnp.where, is_real), parts, nothing(parts))
     return _merge(lambda blocks: blocks, reduce_along(parts, axis + 1), axis)
-
-
-def _gather_label(logits: Logits, axis: int) -> jax.Array:
-    assert logits.labels is not None
-    index = logits.labels - lax.slice_in_dim(logits.ids, 0, 1, axis=axis)
-
-    def take(array: jax.Array) -> jax.Array:
-        if array.ndim == 0 or array.shape[axis] == 1:
-            return array
-        return jnp.take_along_axis(array, index, axis, mode="clip", wrap_negative_indices=False)
-
-    chosen = jax.tree.map(take, logits.replace(targets=None, class_weights=None))
-    return jnp.where(chosen.is_label(), chosen.scores(), 0)
 
 
 SCHEDULE = Schedule(summarize)

@@ -39,8 +39,17 @@ def sweep(
 
 
 class Schedule(NamedTuple):
-    """The three jobs above. A schedule replaces those that it does faster or in less memory."""
+    """The three jobs above. A schedule replaces those that it does faster or in less memory.
+
+    `share` may give a summary that leaves some of its work for a sweep. Unlike `summarize`, it is
+    told which examples are live, so that it can read them as the sweep does.
+    """
 
     summarize: Callable[[Logits, int], Summary] = summarize
     total: Callable[[Callable[..., Any], tuple[Any, ...], int], Any] = total
     sweep: Callable[..., Any] = sweep
+    share: Callable[[Logits], Summary | None] = lambda _: None
+
+    def prepare(self, logits: Logits) -> Summary:
+        """The summary of logits that a sweep will read next."""
+        return self.share(logits) or self.summarize(logits.replace(live=None), logits.axis)

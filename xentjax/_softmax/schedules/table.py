@@ -7,11 +7,11 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 from jax import lax
 
-from xentjax._softmax.schedules import cpu, cpu_few, gpu, gpu_few, tpu
+from xentjax._softmax.schedules import cpu, cpu_few, cpu_stored, gpu, gpu_few, tpu
 from xentjax._softmax.schedules.flat import flattened
 from xentjax._softmax.schedules.reference import Schedule
 
-Job: TypeAlias = Literal["summarize", "total", "sweep"]
+Job: TypeAlias = Literal["summarize", "prepare", "total", "sweep"]
 
 
 class Row(NamedTuple):
@@ -24,7 +24,7 @@ class Row(NamedTuple):
 TABLE = (
     Row("cpu", 8, flattened(cpu_few.SCHEDULE)),
     Row("cpu", 12, flattened(cpu_few.SCHEDULE._replace(total=cpu.total))),
-    Row("cpu", math.inf, flattened(cpu.SCHEDULE)),
+    Row("cpu", math.inf, flattened(cpu.SCHEDULE)._replace(share=cpu_stored.summarize)),
     Row("tpu", 8, Schedule(gpu_few.summarize)),
     Row("tpu", math.inf, tpu.SCHEDULE),
     Row("default", 8, gpu_few.SCHEDULE),
