@@ -66,6 +66,16 @@ def test_ties_dropped_classes_and_dropped_examples():
     assert not np.any(gradient[4:])
 
 
+def test_statistics_beside_the_gradient():
+    x = 3 * np.random.default_rng(0).standard_normal((3, CLASSES), np.float32)
+    x[0, [7, 200]] = 20
+    loss = partial(xentjax.cross_entropy, reduction="sum", return_statistics=True)
+    _, stats = jax.grad(loss, has_aux=True)(x, np.arange(3))
+    p = softmax(x)
+    assert_allclose(stats.entropy, -(p * np.log(p)).sum(-1), rtol=2e-6)
+    np.testing.assert_array_equal(stats.prediction, x.argmax(-1))
+
+
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
 def test_a_bad_logit_spoils_its_own_example(bad):
     x = jnp.zeros((2, CLASSES)).at[0, 200].set(bad)

@@ -35,7 +35,12 @@ def summarize(logits: Logits, axis: int) -> Summary:
         rest, ties = fold(_rest_and_ties, add, operands, axis)
         weighted = weighted_sums(operands, axis)
     summary = Summary(top, rest + (ties - 1).astype(rest.dtype), label, *weighted)
-    if not logits.described:
+    return described(summary, operands, axis)
+
+
+def described(summary: Summary, operands: tuple[Logits, jax.Array], axis: int) -> Summary:
+    """`summary` with its `depth` and `winner`, if the logits ask for them."""
+    if not operands[0].described:
         return summary
     return summary._replace(depth=total(_depths, operands, axis), winner=_winner(operands, axis))
 

@@ -25,8 +25,10 @@ def summarize(logits: Logits) -> Summary | None:
     top = whole.scores().max(axis, keepdims=True)
     exponentials = accurate.exp(logits.scores() - keep(logits.live, top))
     rest, ones = blocks.fold(_rest_and_ones, blocks.add, exponentials, axis)
-    weighted = cpu.weighted_sums(prevent.shared_work((whole, top)), axis)
-    return Summary(top, rest + (ones - 1).astype(rest.dtype), whole.label_score(axis), *weighted)
+    operands = prevent.shared_work((whole, top))
+    weighted = cpu.weighted_sums(operands, axis)
+    summary = Summary(top, rest + (ones - 1).astype(rest.dtype), whole.label_score(axis), *weighted)
+    return cpu.described(summary, operands, axis)
 
 
 def _suits(logits: Logits) -> bool:
@@ -39,7 +41,6 @@ def _suits(logits: Logits) -> bool:
         and values.shape[-1] >= _FEWEST_CLASSES
         and logits.labels is not None
         and all(option is None for option in options)
-        and not logits.described
     )
 
 
