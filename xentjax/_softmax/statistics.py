@@ -11,6 +11,7 @@ from jax import lax
 from xentjax._softmax.arithmetic import keep
 from xentjax._softmax.logits import Logits
 from xentjax._softmax.passes import summarize, summarize_for_sweep, tangent_of
+from xentjax._softmax.schedules import cpu_stored
 from xentjax._softmax.summary import Summary, across_devices, merge
 from xentjax._softmax.tangents import Moving, linearized
 from xentjax._xla import accurate
@@ -78,7 +79,8 @@ def _statistics_jvp(
     _: Summarizer, differentiated: Summarizer, primals: tuple[Logits], tangents: tuple[Logits]
 ) -> tuple[Statistics, Statistics]:
     (logits,), result = primals, _statistics(differentiated, differentiated, *primals)
-    tangent = tangent_of(statistics_tangent, primals, tangents, result, renewal=_renewed)
+    rule = functools.partial(statistics_tangent, stored=cpu_stored.suits(logits))
+    tangent = tangent_of(rule, primals, tangents, result, renewal=_renewed)
     return result, tangent if logits.axis_name is None else lax.psum(tangent, logits.axis_name)
 
 
@@ -112,12 +114,14 @@ def finish(summary: Summary, live: jax.Array | None, axis_name: Any) -> Statisti
 
 
 def statistics_tangent(
-    primals: tuple[Logits], tangents: Sequence[Moving], stats: Statistics
+    primals: tuple[Logits], tangents: Sequence[Moving], stats: Statistics, stored: bool = False
 ) -> Statistics:
     """The tangent that the classes in `primals` cause. Its transpose is elementwise.
 
     Every loss is the same for any `top`, so that one's tangent is ours to choose. It follows the
     leading class, if there is one, so that no slope is a difference of two numbers near 1.
+
+    With `stored`, `exp` is written as in `cpu_stored`. Otherwise that form can cost memory.
     """
     (logits,) = primals
 
@@ -130,8 +134,10 @@ def statistics_tangent(
 
     (z, weights), (dz, d_weights) = linearized(read, primals, tangents)
     present, leads, rest = z != -jnp.inf, stats.leads(z), stats.rest
-    e = accurate.exp(z - stats.top)  # as `schedules.cpu_stored` writes it
-    e = jnp.where(leads, 1, e)  # the leader's cannot move
+    if stored:  # either way the leader's is 1, and cannot move
+        e = jnp.where(leads, 1, accurate.exp(z - stats.top))
+    else:
+        e = accurate.exp(keep(~leads, z - stats.top))
     d_label_loss = None
     if logits.labels is not None:
         slope = jnp.where(logits.is_label() & present, (e - 1) - rest, e)

@@ -19,7 +19,7 @@ _FEWEST_CLASSES = 48  # with fewer, the library's maximum loses more than is sav
 
 def summarize(logits: Logits) -> Summary | None:
     """None where it does not pay, or where the scores would have to be stored as well."""
-    if not _suits(logits):
+    if not suits(logits):
         return None
     whole, axis = logits.replace(live=None), logits.axis
     top = whole.scores().max(axis, keepdims=True)
@@ -31,7 +31,7 @@ def summarize(logits: Logits) -> Summary | None:
     return cpu.described(summary, operands, axis)
 
 
-def _suits(logits: Logits) -> bool:
+def suits(logits: Logits) -> bool:
     values, options = logits.values, (logits.class_mask, logits.softcap, logits.temperature)
     return (
         values.dtype == logits.dtype
