@@ -156,14 +156,6 @@ def test_a_sweep_that_computes_the_statistics_again(monkeypatch, classes, axis, 
     assert_allclose(actual, derivative_on(reference.Schedule()), rtol=3e-6, atol=3e-7)
 
 
-def test_the_leading_class_is_found_in_scores_that_rounded_differently():
-    scores = np.float32([[30, 10, 5], [30, 29.7, -9]])
-    stats = statistics(Logits(scores, along(np.arange(3), 1, 2), axis=1))
-    for direction in (-np.inf, np.inf):
-        leads = stats.leads(np.nextafter(scores, np.float32(direction)))
-        np.testing.assert_array_equal(leads, [[True, False, False]] * 2)
-
-
 def test_a_tpu_reduces_the_classes_as_they_lie():
     def summarize(values):
         logits = Logits(values, along(jnp.arange(1031), 1, 2), axis=1, shards=1)

@@ -57,7 +57,7 @@ def divergence_tangent(
     p, p_lead = of_student.probabilities(z)
     q, q_lead = of_teacher.probabilities(target)
     student_slope = jnp.where(z == -jnp.inf, 0, (p - q) + (p_lead - q_lead))
-    gap = (target - of_teacher.top) - (z - of_student.top)
+    gap = of_student.below_top(z) - of_teacher.below_top(target)
     excess = gap + (of_student.log_total() - of_teacher.log_total()) - divergence
     # An infinite excess belongs to a dropped class or an infinite divergence, where nothing moves.
     excess = jnp.where(jnp.isfinite(excess) | jnp.isnan(divergence), excess, 0)

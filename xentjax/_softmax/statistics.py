@@ -63,6 +63,10 @@ class Statistics(NamedTuple):
         """
         return scores - self.top > jnp.where(self.rest < 0.75, -0.125, jnp.inf)
 
+    def below_top(self, scores: jax.Array) -> jax.Array:
+        """`top − scores`, and exactly 0 for the leading class, however its score has rounded."""
+        return keep(~self.leads(scores), self.top - scores)
+
 
 def statistics(logits: Logits, *, own_rule: bool = False) -> Statistics:
     """`own_rule` says that the caller has its own derivative, so no sweep of this one follows."""
@@ -142,7 +146,7 @@ def statistics_tangent(
     if logits.labels is not None:
         slope = jnp.where(logits.is_label() & present, (e - 1) - rest, e)
         d_label_loss = total(slope * dz / (1 + rest))
-    gap = keep(jnp.isfinite(stats.top - z), stats.top - z)
+    gap = keep(jnp.isfinite(stats.top - z), stats.below_top(z))
     d_spreads = {
         name: total(
             (keep(leads, stats.masses[name]) - keep(present, weights[name])) * dz
