@@ -129,6 +129,13 @@ def fused_layer() -> float:
     return temporaries(loss, Like((64, 8192), "bfloat16"), Like((8, 64), "bfloat16"))
 
 
+def narrow_chunks() -> float:
+    """Chunks of 5 or 6 classes of a bfloat16 kernel. The crash itself would end this process."""
+    arrays = Like((8, 16), "bfloat16"), Like((16, 133), "bfloat16"), Like((8,), "int32")
+    losses = (functools.partial(xentjax.linear_cross_entropy, chunk_size=n) for n in (6, 128))
+    return sum(len(re.findall(r"bf16\[16,[56]\]", str(jax.make_jaxpr(f)(*arrays)))) for f in losses)
+
+
 def constants_outside_loops() -> float:
     """Arrays of a chunk's size that the fused layer's gradient hands to a loop."""
     loss = functools.partial(xentjax.linear_cross_entropy, chunk_size=128, reduction="mean")
@@ -278,6 +285,7 @@ CASES = [
     Case(prevent.branch_on_each_row, lambda flags, _: flags, gradient_over_a_short_axis, 0),
     Case(prevent.undone_reshape, jnp.reshape, gradient_of_a_volume, 0),
     Case(prevent.folded_transpose, same, half_matmuls, 0, ("0.10",)),
+    Case(prevent.aborted_transpose, lambda columns: [columns], narrow_chunks, 0, ("0.12",)),
     Case(prevent.dropped_result, same, loss_without_labels, 0.15),
     Case(prevent.call_in_reduction, same, calls_in_reductions, 0),
     Case(prevent.replicated_zeros, jnp.zeros_like, state_of_a_sharded_weight, 0),

@@ -166,6 +166,17 @@ def test_half_precision_under_vmap_with_transposed_inputs(dtype):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(("classes", "chunk_size"), [(133, 128), (134, 128), (7, 5), (6, 128)])
+def test_a_tied_bfloat16_embedding_with_a_chunk_of_five_or_six_classes(classes, chunk_size):
+    (hidden, kernel, bias), labels = layer((8,), 16, classes, "bfloat16")
+    loss = fused(labels, chunk_size=chunk_size)
+    actual = loss_and_gradients(lambda a: loss([a[0], a[1].T, a[2]]), [hidden, kernel.T, bias])
+    expected = unfused([hidden, kernel, bias], labels)
+    assert_matches(actual[0], expected[0])
+    assert distance(actual[1][1].T, expected[1][1]) < jnp.finfo("bfloat16").eps
+
+
+@pytest.mark.slow
 def test_the_options_are_differentiable_in_steps(x64):
     arrays, labels = layer(dtype="float64")
     every, step = every_option(labels) | {"reduction": "sum"}, 1e-6

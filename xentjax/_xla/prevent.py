@@ -99,6 +99,14 @@ def folded_transpose(left: Array) -> Array:
     return lax.optimization_barrier(left)
 
 
+def aborted_transpose(columns: int) -> list[int]:
+    """The widths of the slices in which to take that many `columns` of a matrix.
+
+    jax 0.12 ends the process on an AVX2 CPU if it transposes 5 or 6 columns of bfloat16.
+    """
+    return [3, columns - 3] if columns in (5, 6) else [columns]
+
+
 def dropped_result(wanted: Array, needs_second: Array) -> Array:
     """XLA would drop a reduction's unused second result, and then store the reduction's input.
 

@@ -103,7 +103,7 @@ def gradients(
 def _fold(parts: Heads, size: int, step: Callable[[Any, Heads, Any], Any], carry: Any) -> Any:
     """Calls `carry = step(carry, chunks, start)` for each `size` classes, over all the shards."""
     *shards, classes = parts[0].kernel.shape[1:]
-    size = min(-(-size // shards[0]) if shards else size, classes)
+    size, *_ = prevent.aborted_transpose(min(-(-size // shards[0]) if shards else size, classes))
     count, left_over = divmod(classes, size)
 
     def visit(carry: Any, start: Any, size: int) -> Any:
@@ -111,7 +111,9 @@ def _fold(parts: Heads, size: int, step: Callable[[Any, Heads, Any], Any], carry
 
     carry = varying_like(carry, parts)
     if left_over:  # first, so that the loop writes straight into the result's buffer
-        carry = visit(carry, count * size, left_over)
+        start = count * size
+        for width in prevent.aborted_transpose(left_over):
+            carry, start = visit(carry, start, width), start + width
     starts = jnp.arange(count, dtype=jnp.int32) * size
     return lax.scan(lambda carry, start: (visit(carry, start, size), None), carry, starts)[0]
 
