@@ -146,7 +146,8 @@ def statistics_tangent(
     if logits.labels is not None:
         slope = jnp.where(logits.is_label() & present, (e - 1) - rest, e)
         d_label_loss = total(slope * dz / (1 + rest))
-    gap = keep(jnp.isfinite(stats.top - z), stats.below_top(z))
+    below = stats.below_top(z)
+    gap = keep(jnp.isfinite(below), below)
     d_spreads = {
         name: total(
             (keep(leads, stats.masses[name]) - keep(present, weights[name])) * dz
